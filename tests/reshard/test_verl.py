@@ -16,6 +16,7 @@ from tests.ranks import run_ranks
 from tests.reshard import verl_ranks
 from tests.reshard.cases import assert_same_bits, contents_of, tensors_of
 from tests.reshard.conversions import files_in
+from tests.reshard.hf_cases import assert_loads_as, tiny
 from tests.reshard.verl_ranks import Model, Setup
 
 ACTOR = "global_step_3/actor"
@@ -118,11 +119,9 @@ def test_what_another_source_does_not_show_is_asked_for(runs, tmp_path):
     for settings, message in (({}, "world_size=N"), ({"world_size": 2}, "strategy=fsdp or")):
         with pytest.raises(waypost.UsageError, match=message):
             waypost.convert(tmp_path / "whole", tmp_path / "out", to="verl", to_settings=settings)
-    state = waypost.load(runs[0] / "fsdp2")
-    torch.save(state | {"model": dict(sorted(state["model"].items())), "step": 3}, tmp_path / "sorted.pt")
     with pytest.raises(waypost.UnsupportedError, match=r"order of model\.parameters"):
         settings = {"world_size": 2, "strategy": "fsdp2"}
-        waypost.convert(tmp_path / "sorted.pt", tmp_path / "out", to="verl", to_settings=settings)
+        waypost.convert(tmp_path / "whole", tmp_path / "out", to="verl", to_settings=settings)
 
 
 def test_units_that_the_sizes_do_not_show_are_never_guessed(runs, tmp_path):
@@ -172,6 +171,9 @@ def test_ranks_that_do_not_belong_together_are_refused(runs, run):
         with pytest.raises(waypost.MismatchError, match=f"{file.name}, so they are of different steps"):
             contents_of(run)
         shutil.copy(runs[0] / "fsdp1" / ACTOR / file.name, file)
+    shutil.copy(actor / "optim_world_size_4_rank_0.pt", actor / "optim_world_size_4_rank_1.pt")
+    with pytest.raises(waypost.MismatchError, match="one is a copy of the other"):
+        contents_of(run)
     shutil.copy(actor / "model_world_size_4_rank_0.pt", actor / "model_world_size_4_rank_1.pt")
     with pytest.raises(waypost.MismatchError, match="another rank's file"):
         contents_of(run)
@@ -242,6 +244,23 @@ def test_overwriting_replaces_one_steps_files_of_any_world_size(runs, run, tmp_p
     assert kept.items() <= files_in(run).items()
 
 
+def test_a_transformers_model_gives_its_order_and_comes_back_with_its_config(tmp_path):
+    model = tiny("qwen2", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "base")
+    optimizer = torch.optim.AdamW(sorted(model.named_parameters()))
+    model(torch.arange(5)[None]).logits.square().sum().backward()
+    optimizer.step()
+    state = {"model": dict(sorted(model.state_dict().items())), "optimizer": optimizer.state_dict()}
+    torch.save(state, tmp_path / "sorted.pt")
+    settings = {"world_size": 1, "strategy": "fsdp2", "step": 1}
+    waypost.convert(tmp_path / "sorted.pt", tmp_path / "run", to="verl", config=tmp_path / "base", to_settings=settings)
+    saved = torch.load(tmp_path / "run/global_step_1/actor/optim_world_size_1_rank_0.pt", weights_only=False)["state"]
+    for position, parameter in enumerate(model.parameters()):
+        assert torch.equal(saved[position]["exp_avg"]._local_tensor, optimizer.state[parameter]["exp_avg"])
+    waypost.convert(tmp_path / "run", tmp_path / "hf", to="hf")
+    assert_loads_as(tmp_path / "hf", model)
+
+
 def test_it_is_written_without_torch_and_loads_without_a_process_group(runs, tmp_path):
     script = (
         "import sys, waypost; waypost.convert(*sys.argv[1:], to='verl', to_settings={'world_size': 2});"
@@ -255,3 +274,10 @@ def test_it_is_written_without_torch_and_loads_without_a_process_group(runs, tmp
         "FSDP_version": 2,
         "world_size": 2,
     }
+
+
+def test_a_run_is_resized_and_replaced_on_s3(runs, s3_root):
+    waypost.convert(runs[0] / "fsdp1", f"{s3_root}/a", to="verl", to_settings={"world_size": 3})
+    waypost.convert(f"{s3_root}/a", f"{s3_root}/b", to="verl")
+    waypost.convert(f"{s3_root}/a", f"{s3_root}/b", to="verl", to_settings={"world_size": 2}, overwrite=True)
+    assert_same_bits(tensors_of(f"{s3_root}/b/{ACTOR}"), runs[1][0]["fsdp1"]["now"])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from waypost.errors import UnsupportedError
 from waypost.reshard.files.unpickling import OpaqueObject, WorkBudget
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box, Shape
@@ -35,7 +36,7 @@ class RankShard(Tensor):
         self.pieces, self.place = [(offset, piece) for offset, piece in pieces if piece.numel], place
 
     def fill(self, box: Box, out: Array) -> None:
-        raise AssertionError("a rank's shard was not joined")
+        raise UnsupportedError(f"a distributed {self} was saved where no rank's parts are expected, so it is not read")
 
 
 def chunk_of(size: int, count: int, index: int) -> tuple[int, int]:
@@ -51,7 +52,7 @@ def of_dtensor(dtype: Any, shape: Any, state: Any) -> RankShard:
     if not isinstance(local, Tensor) or isinstance(local, RankShard):
         raise UnknownPlacementError("a DTensor whose local part is no plain tensor")
     place, placements = _place_in(_field(spec, "mesh", 0)), _field(spec, "placements", 1)
-    if not len(placements) == len(place.shape) == len(place.coordinate):
+    if not 0 < len(placements) == len(place.shape) == len(place.coordinate):
         raise ValueError("a DTensor does not have a placement for each axis of its mesh")
     if -1 in place.coordinate:
         return RankShard(str(dtype), shape, [], place)
@@ -79,6 +80,8 @@ def of_sharded_tensor(state: Any, budget: WorkBudget) -> RankShard:
     if any(not isinstance(piece, Tensor) or not len(at) == len(piece.shape) == len(shape) for at, piece in pieces):
         raise ValueError("a ShardedTensor has a shard that is no part of it")
     place = MeshPlace(_numbers([ranks["local_world_size"]]), _numbers([ranks["local_rank"]]), None)
+    if place.coordinate >= place.shape:
+        raise ValueError("a ShardedTensor was saved by no rank of its group")
     return RankShard(str((properties.args or properties.state)[0]), shape, pieces, place)
 
 

@@ -7,6 +7,7 @@ each storage after its count of elements.
 import io
 import struct
 import zipfile
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -75,7 +76,8 @@ class _Archive(io.RawIOBase):
         if "byteorder" in self._records and self._small("byteorder") != b"little":
             raise UnsupportedError(f"{self._where} was saved on a big-endian machine")
         found, _ = unpickle_torch(self._small("data.pkl"), self._where, self._storage, self._nbytes, shards=shards)
-        self._blocks = None
+        # Each tensor keeps this object alive, and a job's ranks have a hundred thousand of them.
+        self._blocks, self._records, self._ranges = None, {}, {}
         return found
 
     def _record(self, name: str) -> zipfile.ZipInfo:
@@ -91,7 +93,7 @@ class _Archive(io.RawIOBase):
         record = self._record(name)
         if record.file_size > MAX_PICKLE_BYTES:
             raise CorruptError(f"{self._where} has a {name} of more than {MAX_PICKLE_BYTES} bytes")
-        data = self._bytes(self._data_start(record) - self._start, record.file_size)
+        data = self._bytes(self.data_start(record.header_offset, record.file_size) - self._start, record.file_size)
         if self._folder.checks_crc and record.CRC not in (0, zipfile.crc32(data)):  # type: ignore[attr-defined]
             raise CorruptError(f"{self._where} is damaged: {name} does not match its CRC; copy the file again")
         return data
@@ -99,18 +101,19 @@ class _Archive(io.RawIOBase):
     def _storage(self, key: str, count: int, itemsize: int) -> FileRange:
         if key not in self._ranges:
             record = self._record(f"data/{key}")
-            start, header = partial(self._data_start, record), self._start + record.header_offset
+            start = _DataStart(self, record.header_offset, record.file_size)
+            header = self._start + record.header_offset
             self._ranges[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC, header)
         if self._ranges[key].nbytes != count * itemsize:
             raise CorruptError(f"{self._where} is damaged: storage {key[:40]} does not have the size that it should")
         return self._ranges[key]
 
-    def _data_start(self, record: zipfile.ZipInfo) -> int:
-        header = self._bytes(record.header_offset, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+    def data_start(self, offset: int, nbytes: int) -> int:
+        header = self._bytes(offset, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
         magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
-        start: int = record.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
-        if magic != ZIP_MAGIC or start + record.file_size > self._nbytes:
-            raise CorruptError(f"{self._where} is damaged: the header of {record.filename[:80]!r} is unreadable")
+        start: int = offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+        if magic != ZIP_MAGIC or start + nbytes > self._nbytes:
+            raise CorruptError(f"{self._where} is damaged: the header at byte {self._start + offset} is unreadable")
         return self._start + start
 
     def _bytes(self, at: int, count: int) -> bytes:
@@ -135,6 +138,18 @@ class _Archive(io.RawIOBase):
             raise OSError("before the start")
         self._at = at
         return at
+
+
+@dataclass(frozen=True, slots=True)
+class _DataStart:
+    """Finds where a member's data starts, when that is first needed. It is a fraction of the size of a `partial`."""
+
+    archive: _Archive
+    offset: int
+    nbytes: int
+
+    def __call__(self) -> int:
+        return self.archive.data_start(self.offset, self.nbytes)
 
 
 def is_legacy(head: bytes) -> bool:

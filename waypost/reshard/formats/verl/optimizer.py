@@ -15,7 +15,8 @@ from waypost.reshard.files.rank_shards import RankShard
 from waypost.reshard.formats.joined_ranks import ByRank, RankJoiner, agreed
 from waypost.reshard.formats.verl import units
 from waypost.reshard.formats.verl.layout import RoleLayout, is_adapter
-from waypost.reshard.model.arithmetic import replicated
+from waypost.reshard.model.arithmetic import refuse_duplicates, replicated
+from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.contents import Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import is_optimizer, optimizer_of, saved_names
 from waypost.reshard.model.options import ReadOptions
@@ -41,12 +42,15 @@ def read_optimizer(ranks: ByRank, key: str, role: Contents, layout: RoleLayout, 
     saved = {**ranks[0][1], GROUPS_KEY: groups}
     slots = [slot for held in entries.values() for _, own in held for slot in own.values()]
     if any(isinstance(slot, RankShard) for slot in slots) or layout.strategy == "fsdp2":
+        if ranks[1:] and any(_is_elementwise(slot) and not isinstance(slot, RankShard) for slot in slots):
+            raise UnsupportedError(f"{key} has slots that are no DTensors, as when quantised, so they cannot be joined")
         layout.strategy, joiner = "fsdp2", RankJoiner(role)
         state = {one: joiner.join(held, (key, one)) for one, held in entries.items()}
         sizes = [_size_of(own) for own in state.values()]
     else:
         layout.strategy = "fsdp" if slots else layout.strategy
         shards = _shard_count(layout)
+        refuse_duplicates({where: [slot for _, slot in tensors_in(own.get("state"))] for where, own in ranks[:shards]})
         state = {one: _joined_pieces(held, shards, f"{key}/{one}") for one, held in entries.items()}
         pieces = [[_size_of(own) or 0 for _, own in held[:shards]] for held in entries.values()]
         sizes = [_size_of(own) for own in state.values()]

@@ -9,11 +9,12 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, SourceLocation
-from waypost.reshard.files.side_files import find_config, side_files_in
+from waypost.reshard.files.side_files import CONFIG_FILE, as_file, config_file_of, find_config, side_files_in
 from waypost.reshard.files.state_dict_reader import model_of
 from waypost.reshard.formats.joined_ranks import ByRank, RankJoiner, agreed, read_ranks, shards_in
 from waypost.reshard.formats.verl import layout as verl
 from waypost.reshard.formats.verl.layout import CRITIC, FILES, ROLES, SCHEDULER, RoleLayout, RunLayout
+from waypost.reshard.formats.verl.lora import add_adapter_config
 from waypost.reshard.formats.verl.optimizer import read_optimizer
 from waypost.reshard.model.arithmetic import replicated, same_bits, sample
 from waypost.reshard.model.contents import GENERATORS, MODEL, OPTIMIZER, Contents, SavedOptimizer
@@ -129,9 +130,12 @@ def _read_role(folder: Folder, role: str, key: str, layout: RoleLayout, options:
     names = bare_names(list(map(str, joined)))
     sharded = [names[str(name)] for name, value in ranks[0][1].items() if shards_in(value)]
     layout.parameters = sharded or verl.likely_parameters(contents.weights)
-    _restore_ties(contents, layout.parameters)
+    if layout.strategy != "fsdp2":
+        _restore_ties(contents, layout.parameters)
     if not sharded and "parameters" in options.settings:
         layout.parameters = verl.given_parameters(options.settings["parameters"], contents.weights, folder.url)
+    if options.config is None:
+        _name_value_model(contents)
     if "extra_state" in files:
         _read_extra(contents, read_ranks(folder, files["extra_state"], contents), layout)
     if "optim" in files:
@@ -140,7 +144,10 @@ def _read_role(folder: Folder, role: str, key: str, layout: RoleLayout, options:
             contents.optimizers[key] = read_optimizer(saved, key, contents, layout, options)
         except UnsupportedError as error:
             contents.leave_behind(key, str(error))
-    if verl.LORA_FILE in folder.names():
+    # Only the state's own model can be exported, so the critic beside it just carries its file.
+    if verl.LORA_FILE in folder.names() and not (
+        key == OPTIMIZER and add_adapter_config(contents, folder.json(verl.LORA_FILE))
+    ):
         contents.rest[FILES] = {f"{role}/{verl.LORA_FILE}".lstrip("/"): _bytes_of(folder, verl.LORA_FILE)}
     version = {"fsdp": "FSDP1", "fsdp2": "FSDP2", None: "FSDP"}[layout.strategy]
     hybrid = f", fsdp_size {layout.fsdp_size}" if layout.fsdp_size > 0 else ""
@@ -189,6 +196,16 @@ def _look_alike(first: Tensor, second: Tensor) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape) or not first.numel:
         return False
     return first is second or bool((some := sample(first)).any() and same_bits(some, sample(second)))
+
+
+def _name_value_model(contents: Contents) -> None:
+    """verl saves a critic's config with the class of the language model from which the critic was made."""
+    named = contents.config.get("architectures")
+    if "score.weight" in contents.model and isinstance(named, list) and named and str(named[0]).endswith("ForCausalLM"):
+        config = config_file_of(contents) | {
+            "architectures": [str(named[0]).replace("CausalLM", "TokenClassification")]
+        }
+        contents.config, contents.side_files[CONFIG_FILE] = contents.config | config, as_file(config)
 
 
 def _read_extra(contents: Contents, ranks: ByRank, layout: RoleLayout) -> None:

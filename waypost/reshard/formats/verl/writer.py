@@ -7,17 +7,20 @@ from typing import Any
 from waypost.errors import MismatchError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.inputs import check_ranks
 from waypost.reshard.files.output import Output, OutputFile, TensorSegment
-from waypost.reshard.files.side_files import CONFIG_FILE, json_bytes, keep_generated_config
+from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE, json_bytes, keep_generated_config
 from waypost.reshard.files.torch_writer import to_state_dict
+from waypost.reshard.formats.hf.asking import NotDescribedError, ask_architecture
+from waypost.reshard.formats.hf.names import architecture_of, shapes_of
 from waypost.reshard.formats.stock.generators import take_generators
 from waypost.reshard.formats.stock.pretrained import files_of
 from waypost.reshard.formats.stock.training import torch_file
 from waypost.reshard.formats.verl import layout as verl
 from waypost.reshard.formats.verl import units
 from waypost.reshard.formats.verl.layout import CRITIC, CRITIC_OPTIMIZER, FILES, RoleLayout, RunLayout
+from waypost.reshard.formats.verl.lora import lora_file_of
 from waypost.reshard.formats.verl.resharding import WEIGHTS_ALONE, ShardedRole
 from waypost.reshard.model.contents import GENERATORS, MODEL, OPTIMIZER, STEP, Contents
-from waypost.reshard.model.optimizer_states import same_options
+from waypost.reshard.model.optimizer_states import is_module_state, same_options
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import GROUPS_KEY, SIDE_FOLDER
@@ -43,21 +46,23 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     if not run.roles:
         contents.replace_with(as_hf(contents, options.settings))
         keep_generated_config(contents)
-    contents.parameters |= {*_SETTINGS, "wrap", "parameters"}
+    contents.parameters |= {*_SETTINGS, "wrap", "parameters", STEP}
     _check_optimizers(contents, options)
     state = to_state_dict(contents, by_name=True, weights_only=True)
     scheduler_key = "lr_scheduler" if "lr_scheduler" in state else verl.SCHEDULER
     keys = {run.role: (MODEL, next(iter(contents.optimizers), OPTIMIZER), scheduler_key)}
-    if run.role != CRITIC and CRITIC in state:
+    if run.role != CRITIC and is_module_state(state.get(CRITIC)):
         keys[CRITIC] = (CRITIC, CRITIC_OPTIMIZER, verl.CRITIC_SCHEDULER)
-    top, files, layouts = f"global_step_{_step_of(contents)}", [], {}
+    top, files, layouts = f"global_step_{_step_of(contents, options.settings.get(STEP))}", [], {}
     for role, (model_key, optimizer_key, scheduler_key) in keys.items():
         model, optimizer, scheduler = state[model_key], state.get(optimizer_key), state.get(scheduler_key)
         settings = {name: value for name, value in options.settings.items() if name != "parameters" or role == run.role}
-        layout = layouts[role] = _layout_of(run.roles.get(role), model, optimizer, contents, settings)
+        if (source := run.roles.get(role)) and not {*(source.parameters or ())} <= model.keys():
+            source = replace(source, parameters=None, wrapped=None)  # a spec has changed the model
+        layout = layouts[role] = _layout_of(source, model, optimizer, contents, settings)
         if optimizer is None:
             contents.note("there is no optimizer to write, so resume with checkpoint.load_contents=[model,extra]")
-        elif role not in run.roles:
+        elif source is None or layout.parameters is not source.parameters:
             optimizer, scheduler = _as_one_group(optimizer, scheduler, model, layout, contents)
         if scheduler is not None and not (isinstance(scheduler, dict) and "lr_lambdas" in scheduler):
             contents.leave_behind(scheduler_key, "verl's scheduler is a LambdaLR, and this is of another class")
@@ -70,7 +75,11 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     files += _loader_files(top, state.get(verl.LOADER), layouts[run.role], run)
     if CONFIG_FILE not in contents.side_files:
         contents.note(f"the source has no {CONFIG_FILE}, which verl's model merger needs; add it with --config")
-    carried = {f"{run.role}/{SIDE_FOLDER}/{name}".lstrip("/"): data for name, data in contents.side_files.items()}
+    # transformers would take a folder with an adapter's config for that adapter.
+    contents.side_files = {name: data for name, data in contents.side_files.items() if name != ADAPTER_CONFIG_FILE}
+    beside = {f"{SIDE_FOLDER}/{name}": data for name, data in contents.side_files.items()}
+    beside |= {verl.LORA_FILE: lora} if (lora := lora_file_of(contents)) else {}
+    carried = {f"{run.role}/{name}".lstrip("/"): data for name, data in beside.items()}
     carried |= files_of(held) if isinstance(held := contents.rest.get(FILES), dict) else {}
     files += [OutputFile(f"{top}/{name}", [TensorSegment(data)]) for name, data in carried.items()]
     if len({file.path for file in files}) < len(files):
@@ -93,9 +102,15 @@ def _check_optimizers(contents: Contents, options: WriteOptions) -> None:
         )
 
 
-def _step_of(contents: Contents) -> int:
+def _step_of(contents: Contents, given: Any) -> int:
+    if given is not None:
+        if type(given) is not int or not 0 <= given < 10**18:
+            raise UsageError(f"step must be a whole number, not {str(given)[:40]}")
+        contents.step = given
     if contents.step is None and contents.optimizers:
-        raise UsageError(f"verl resumes at the step in the folder's name, and {contents.url} has none; give --step N")
+        raise UsageError(
+            f"verl resumes at the step in a folder's name, and {contents.url} has none; give --to-set step=N"
+        )
     return contents.step or 0
 
 
@@ -135,7 +150,7 @@ def _layout_of(
                 f"the optimizer in {contents.url} does not name the model's parameters; name them with "
                 f"--parameter-names, or FSDP1's wrapped modules with --set wrap=; or {WEIGHTS_ALONE}"
             )
-    if layout.parameters is None or not {*layout.parameters} <= model.keys() or "parameters" in settings:
+    if layout.parameters is None or "parameters" in settings:
         layout.parameters = _parameters_of(model, optimizer, contents, settings.get("parameters"))
     if optimizer is not None:
         _complete_units(layout, source, contents, settings.get("wrap"))
@@ -173,17 +188,22 @@ def _parameters_of(
         if lost := trained.keys() - {id(weights[name]) for name in names}:
             raise MismatchError(f"parameters lacks {some_of(sorted(map(trained.__getitem__, lost)), 3)}")
         return names
-    likely = {*verl.likely_parameters(weights)}
-    names = [name for name, weight in weights.items() if name in likely or id(weight) in trained]
-    # Many formats sort the names. An order counts as the model's only if the optimizer's groups have it too.
-    position = {id(weights[name]): at for at, name in enumerate(units.distinct(names, weights))}
-    places = [[position[id(weights[name])] for name in group] for group in groups]
-    if groups and (any(some != sorted(some) for some in places) or (names[1:] and names == sorted(names))):
+    # The order of the source's own names proves nothing: formats sort them, and specs make them rule by rule.
+    try:
+        if "model_type" not in contents.config:
+            raise NotDescribedError(f"it has no {CONFIG_FILE}")
+        config = contents.config
+        live = ask_architecture(config, shapes_of(weights)) if optimizer else architecture_of(contents, config)
+        if live.is_guess or live.shapes.keys() != weights.keys():
+            raise NotDescribedError(f"its weights are not just those of a {live.name}")
+    except NotDescribedError as error:
+        if optimizer is None:
+            return verl.likely_parameters(weights)
         raise UnsupportedError(
-            f"verl loads an optimizer by the order of model.parameters(), which {contents.url} does not show; give "
-            "--to-set parameters=FILE, a JSON list of the names of model.named_parameters()"
-        )
-    return names
+            f"verl loads an optimizer by the order of model.parameters(), which {contents.url} does not show: {error}; "
+            "give --to-set parameters=FILE, a JSON list of the names of model.named_parameters()"
+        ) from None
+    return [name for name in live.shapes if name not in live.buffers]
 
 
 def _as_one_group(
