@@ -117,7 +117,7 @@ def _read_detected(url: Url, options: ReadOptions) -> tuple[Contents, Folder]:
     contents = found.read(location, options)
     if note:
         contents.note(note)
-    find_config(contents, location.folder, options, beside=found not in (TORCH, PEFT))
+    find_config(contents, location.folder, options, beside=found not in (TORCH, PEFT, VERL))
     find_base(contents, location.folder, options)
     if contents.may_omit_tied_head:
         use_live_names(contents, options)
