@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -233,6 +234,35 @@ def test_a_quantised_base_is_dequantised_and_merged(tmp_path):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf", config=tmp_path / "quantised")
     assert_merged(tmp_path, peft.PeftModel.from_pretrained(floats, tmp_path / "saved"))
+
+
+@pytest.mark.parametrize("config", [None, "fp8"])
+def test_a_base_in_fp8_is_merged_only_once_it_is_widened(tmp_path, config):
+    saved(tmp_path, target_modules=["q_proj"])
+    shutil.copytree(tmp_path / "base", tmp_path / "fp8")
+    weights, name = load_file(tmp_path / "base/model.safetensors"), "model.layers.0.self_attn.q_proj.weight"
+    codes = (weights[name] * 256).to(torch.float8_e4m3fn)
+    save_file(weights | {name: codes.float() / 256}, tmp_path / "base/model.safetensors")
+    scale = torch.full((1, 1), 1 / 256)
+    save_file(weights | {name: codes, f"{name}_scale_inv": scale}, tmp_path / "fp8/model.safetensors")
+    edit(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    edit(tmp_path / "saved/adapter_config.json", base_model_name_or_path=str(tmp_path / "fp8"))
+    convert = partial(
+        waypost.convert, tmp_path / "saved", tmp_path / "out", to="hf", config=config and tmp_path / config
+    )
+    with pytest.raises(waypost.UnsupportedError, match="widen it with --dtype"):
+        convert()
+    convert(dtype="float32")
+    assert_merged(tmp_path, merged_by_peft(tmp_path, transformers.LlamaForCausalLM))
+
+
+def test_a_prompt_with_a_classifier_is_written_as_peft_does(tmp_path):
+    base = on_disk(tmp_path, llama(transformers.LlamaForSequenceClassification))
+    model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3))
+    model.save_pretrained(tmp_path / "saved")
+    waypost.save(tmp_path / "run", {"model": model})
+    waypost.convert(tmp_path / "run", tmp_path / "adapter", to="peft", config=tmp_path / "saved")
+    assert_as_peft_saves(model, tmp_path)
 
 
 @pytest.mark.parametrize("first", ["default", "first"])
@@ -468,9 +498,15 @@ def test_shards_that_were_not_gathered_are_refused(tmp_path):
         waypost.convert(tmp_path / "saved", tmp_path / "out", to="peft")
 
 
-def test_the_command_merges_into_a_base_in_the_hubs_cache_with_no_framework(tmp_path):
-    model = with_lora(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
-    model.save_pretrained(tmp_path / "saved")
+def test_the_command_merges_into_a_base_in_the_hubs_cache_with_no_framework(tmp_path, monkeypatch):
+    model = saved(tmp_path)
+    (cache := tmp_path / "hub/models--some--base/snapshots").mkdir(parents=True)
+    (tmp_path / "base").rename(cache / ("a" * 40))
+    (cache.parent / "refs").mkdir()
+    (cache.parent / "refs/main").write_text("a" * 40)
+    assert try_to_load_from_cache("some/base", "config.json", cache_dir=tmp_path / "hub")
+    edit(tmp_path / "saved/adapter_config.json", base_model_name_or_path="some/base")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     script = "import sys; sys.modules.update(torch=None, transformers=None, peft=None); import waypost.cli.__main__"
     subprocess.run([sys.executable, "-c", script, "convert", "saved", "out", "--to", "hf"], cwd=tmp_path, check=True)
     assert_merged(tmp_path, model)

@@ -175,7 +175,7 @@ def _hugging_face_files(tree: "_FileTree") -> list[str]:
 
 def _adapter_files(tree: "_FileTree", tops: list[str]) -> list[str]:
     # Further adapters have a folder each. So have a Trainer's checkpoints, so only those being written are replaced.
-    files = tree.matching(_ADAPTER, *(f"{re.escape(top)}/{_ADAPTER}" for top in tops))
+    files = tree.matching(_ADAPTER, *(f"{re.escape(top)}/{_ADAPTER}" for top in tops if top != SIDE_FOLDER))
     return [*files, *_side_files(tree)] if files else []
 
 

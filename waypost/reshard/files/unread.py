@@ -16,7 +16,7 @@ from waypost.universal_format.zarr_reader import NODE_FILE
 _REASONS = (
     (DOCUMENT, "it is a document or a hidden file, which no loader reads"),
     (CODE, "it is code, which is never run or carried over; copy it if you trust it"),
-    (r"adapter_(model\..*|config\.json)", "it is of a PEFT adapter, which is converted by giving its config"),
+    (r"adapter_(model\..*|config\.json)", "it is of a PEFT adapter, which is read if its config is the source"),
     (
         r"(rng_state|scaler|training_args|(trainer|waypost)_state|optimizer|scheduler).*",
         "it is the Trainer's own state",

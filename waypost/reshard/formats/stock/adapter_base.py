@@ -47,6 +47,7 @@ EMBEDDING = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$"
 HEAD = r"(^|\.)(lm_head|embed_out)\.weight$"
 _CLASSIFIER = r"(classifier|score|qa_outputs)(\.out_proj)?\.weight"
 _NUMBER = re.compile(r"\.\d+(?=\.|$)")
+_QUANTISATION = "quantization_config"
 _TASKS = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -101,7 +102,7 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
     if folder is not None and not is_whole:
         if changes_base(settings):
             refuse_merge(contents, f"init_lora_weights={settings['init_lora_weights']!r:.40} has changed the base too")
-        model = _read_base(contents, folder, modules)
+        model = _read_base(contents, folder, modules, options)
     model |= own
     _check_layers(contents, model, modules, settings)
     dequantise_base(contents, model)
@@ -189,9 +190,12 @@ def _base_folder(contents: Contents, settings: Settings, options: ReadOptions, n
     )
 
 
-def _read_base(contents: Contents, folder: Folder, modules: list[str]) -> dict[str, Any]:
+def _read_base(contents: Contents, folder: Folder, modules: list[str], options: ReadOptions) -> dict[str, Any]:
     """The base's weights, under the names by which the adapter knows them."""
-    base = reader.read(SourceLocation(folder), ReadOptions(), lambda *_: [])
+    base = reader.read(SourceLocation(folder), ReadOptions(dtype=options.dtype), lambda *_: [])
+    # Only the base's own config says how its files are quantised, and FP8 may have been widened as it was read.
+    if (quantisation := base.config.get(_QUANTISATION)) != contents.config.get(_QUANTISATION):
+        set_in_config(contents, _QUANTISATION, quantisation)
     contents.metadata = base.metadata | contents.metadata
     contents.note(f"the adapter is merged into {folder.url}")
     fewest = modules

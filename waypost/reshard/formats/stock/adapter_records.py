@@ -124,7 +124,8 @@ def _as_in_model(
         )
 
     def in_file(held: str) -> str:
-        return held if held == PROMPT_KEY else PEFT_PREFIX + held.removeprefix(prefix)
+        # Prompts go before the model, which then has no further wrapper.
+        return held if method.endswith("_TUNING") else PEFT_PREFIX + held.removeprefix(prefix)
 
     tensors: dict[str, str] = {}
     for held in contents.model:

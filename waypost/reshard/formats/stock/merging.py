@@ -68,8 +68,9 @@ def apply_merge(model: dict[str, Any], saved: dict[str, Any], record: MergeRecor
 
 def dequantise_base(contents: Contents, model: dict[str, Any]) -> None:
     if (method := quantisation_of(contents)) not in (None, "bitsandbytes"):
+        widen = "widen it with --dtype bfloat16, or " if method == "fp8" else ""
         raise UnsupportedError(
-            f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; "
+            f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; {widen}"
             "convert --to peft, and merge that into the base as it was before it was quantised"
         )
     dtype = config_file_of(contents).get("dtype")
