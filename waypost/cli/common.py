@@ -24,9 +24,7 @@ Settings = Annotated[
 _NAMES_HELP = "A JSON list that names an optimizer's numbered parameters, or the word position."
 ParameterNames = Annotated[str | None, typer.Option(metavar="FILE", help=_NAMES_HELP)]
 Model = Annotated[str | None, typer.Option(metavar="KEY", help="The key of the state that holds the model.")]
-Config = Annotated[
-    str | None, typer.Option(metavar="PATH", help="A config.json, or a folder with one and the tokenizer.")
-]
+Config = Annotated[str | None, typer.Option(metavar="PATH", help="A config.json, or a model's or an adapter's folder.")]
 
 
 class Commands(TyperGroup):

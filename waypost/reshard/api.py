@@ -128,7 +128,8 @@ def convert(
         parameter_names: The names of an optimizer's numbered parameters, in order: a list, a dict of lists for
             several optimizers or rank files, a JSON file of either, or "position".
         model: The key of the state that holds the model, if it is none of the usual ones.
-        config: A config.json, or a folder with one and the tokenizer, for a source that lacks them.
+        config: A config.json, or a folder with one and the tokenizer, for a source that lacks them. For PEFT, the
+            folder of an adapter's base, or of the adapter whose settings a checkpoint lacks.
         master: Take the fp32 master weights as the model's.
         crc: Check the CRCs in torch's files, and the step counters in DCP's.
         dtype: Cast the model's floats, as in "bfloat16". Optimizer state keeps its dtype.
