@@ -15,7 +15,7 @@ import torch
 
 from tests.reshard.cases import as_torch, assert_same_bits, contents_of
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files import torch_reader, torch_writer
+from waypost.reshard.files import torch_reader, zip_layout
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import CrcSegment, TensorSegment
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
@@ -267,7 +267,7 @@ def test_a_repacked_archive_is_read_or_explained(tmp_path):
 @pytest.mark.parametrize("wide", [False, True], ids=["zip", "zip64"])
 def test_torch_loads_what_is_written(tmp_path, monkeypatch, wide):
     if wide:
-        monkeypatch.setattr(torch_writer, "_WIDE_FROM", 0)
+        monkeypatch.setattr(zip_layout, "_WIDE_FROM", 0)
     state = every_tensor()
     values = [1 << 70, "é", b"", b"\xff", bytearray(b"a"), {1}, 1j, Counter(a=1), OrderedDict(a=()), {(1, 2): None}]
     values += [torch.Size([1]), torch.float8_e5m2, torch.device("cpu"), True, -0.5]

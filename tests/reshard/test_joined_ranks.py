@@ -159,4 +159,4 @@ def bytes_of(segment):
     if isinstance(segment, TensorSegment):
         return segment.tensor.read().tobytes()
     # A checksum of 0 is not compared.
-    return segment if isinstance(segment, bytes) else segment.make([0] * 8)
+    return segment if isinstance(segment, bytes) else segment.make([0] * 3)

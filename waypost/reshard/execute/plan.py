@@ -10,7 +10,7 @@ from xxhash import xxh3_128
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, UsageError, some_of
 from waypost.reshard.execute.carrying import drop_hashes, leave_other_files, place_side_files
 from waypost.reshard.files.folder import Folder, folder_or_file
-from waypost.reshard.files.output import Output, size_of
+from waypost.reshard.files.output import Output
 from waypost.reshard.files.side_files import refuse_quantised, side_files_in, widen_fp8
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
@@ -185,7 +185,7 @@ def _fingerprint(request: ConversionRequest, sources: str, output: Output) -> st
     options = (replace(one, storage_options=None) for one in (request.source_options, request.target_options))
     digest = xxh3_128(ascii((__version__, sources, *options)).encode())
     for file in output.files:
-        digest.update(ascii((file.path, [size_of(segment) for segment in file.segments])).encode())
+        digest.update(ascii((file.path, file.starts)).encode())
         for segment in file.segments:
             if isinstance(segment, bytes):
                 digest.update(segment)

@@ -114,6 +114,7 @@ class FileRange:
 class FileTensor(Tensor):
     """A leaf of the lazy graph that is read from the file at `where`."""
 
+    __slots__ = ("where",)
     where: str
 
     def verify(self, *, if_mostly_read: bool = False) -> None:
@@ -168,8 +169,16 @@ def _layout(shape: Shape, strides: Shape) -> tuple[int, bool]:
 _dense_strides = lru_cache(1024)(strides_of)
 
 
+@lru_cache(1024)
+def _shared(numbers: Shape) -> Shape:
+    """One object for equal shapes."""
+    return numbers
+
+
 class StridedTensor(FileTensor):
     """A strided view of a `FileRange`. `offset` and `strides` count elements, and are checked against the range."""
+
+    __slots__ = ("_extent", "_offset", "_strides")
 
     def __init__(
         self, extent: FileRange, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
@@ -299,5 +308,5 @@ def checked_shape(numbers: object, where: str, multiplied: bool = True) -> Shape
             volume *= number or 1
         else:
             if not multiplied or volume < 1 << 56:
-                return tuple(numbers)
+                return _shared(tuple(numbers))
     raise CorruptError(f"{where} is malformed: it has a shape, offset or stride that no tensor can have")

@@ -3,6 +3,7 @@
 A large file is a list of segments. All sizes are known in advance, so any range of it can be written on its own.
 """
 
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -45,9 +46,9 @@ class OutputFile:
     segments: list[Segment]
 
     @cached_property
-    def starts(self) -> list[int]:
+    def starts(self) -> Sequence[int]:
         """The offset of each segment, followed by the file's size."""
-        return list(accumulate(map(size_of, self.segments), initial=0))
+        return array("Q", accumulate(map(size_of, self.segments), initial=0))
 
     @property
     def nbytes(self) -> int:

@@ -20,6 +20,7 @@ _PACKED, _PACKED_LABEL = "float4_e2m1fn_x2", "F4"
 _LABELS = {name: dtype.label for name, dtype in DTYPES.items() if dtype.labels_per_item == 1} | _NEWER_LABELS
 _LABELS[_PACKED] = _PACKED_LABEL
 _DTYPES = {label: name for name, label in _LABELS.items()}
+_PLACE = msgspec.json.Decoder(HeaderEntry)
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -35,30 +36,49 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
         raise CorruptError(f"{where} is not a safetensors file")
     start = 8 + int.from_bytes(head[:8], "little")
     try:
-        header = msgspec.json.decode(folder.read(file, 8, start - 8), type=dict[str, Any])
-        metadata = msgspec.convert(header.pop(METADATA_KEY, None) or {}, dict[str, str])
-        places = msgspec.convert(header, dict[str, HeaderEntry])
+        # Entries are decoded one by one, since all at once would take more memory than the tensors do.
+        header = msgspec.json.decode(folder.read(file, 8, start - 8), type=dict[str, msgspec.Raw])
+        metadata = msgspec.convert(msgspec.json.decode(header.pop(METADATA_KEY, b"null")) or {}, dict[str, str])
+        tensors, places = _tensors_in(folder, file, start, header)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise CorruptError(f"{where} is malformed: {str(error)[:200]}") from None
-    tensors: dict[str, Tensor] = {}
     end = 0
-    for name, place in sorted(places.items(), key=lambda item: item[1].data_offsets):
-        first, stop = place.data_offsets
-        if place.dtype not in _DTYPES:
-            raise UnsupportedError(f"{name[:200]} in {where} has the dtype {place.dtype[:20]!r}, which torch lacks")
-        shape = place.shape
-        if place.dtype == _PACKED_LABEL and shape:  # the header counts 4-bit values, and torch counts pairs
-            if shape[-1] % 2:
-                raise UnsupportedError(f"{name[:200]!r} in {where} has half a byte in a row")
-            shape = [*shape[:-1], shape[-1] // 2]
-        tensors[name] = StridedTensor(FileRange(folder, file, start + first, stop - first), _DTYPES[place.dtype], shape)
-        if first != end or tensors[name].nbytes != stop - first:
+    for first, stop, name in sorted(places):
+        if first != end:
             raise CorruptError(f"{where} is malformed: the bytes of {name[:200]!r} do not fit its shape or neighbours")
         end = stop
     folder.check_holds(file, start, end)
     if start + end != folder.size(file):
         raise CorruptError(f"{where} is damaged: it has {folder.size(file)} bytes and should have {start + end}")
-    return {name: tensors[name] for name in places}, metadata
+    return tensors, metadata
+
+
+def _tensors_in(
+    folder: Folder, file: str, start: int, header: Mapping[str, msgspec.Raw]
+) -> tuple[dict[str, Tensor], list[tuple[int, int, str]]]:
+    """The tensors, and where each lies after `start`. The caller checks that they fill the file."""
+    where, places = folder.describe(file), []
+    tensors: dict[str, Tensor] = {}
+    # The tensors share one range, but for those that do not begin at a multiple of their item size.
+    data = FileRange(folder, file, start, max(folder.size(file) - start, 0))
+    for name, entry in header.items():
+        place = _PLACE.decode(entry)
+        (first, stop), shape = place.data_offsets, place.shape
+        if (dtype := _DTYPES.get(place.dtype)) is None:
+            raise UnsupportedError(f"{name[:200]} in {where} has the dtype {place.dtype[:20]!r}, which torch lacks")
+        if dtype == _PACKED and shape:  # the header counts 4-bit values, and torch counts pairs
+            if shape[-1] % 2:
+                raise UnsupportedError(f"{name[:200]!r} in {where} has half a byte in a row")
+            shape = [*shape[:-1], shape[-1] // 2]
+        offset, is_unaligned = divmod(first, DTYPES[dtype].itemsize)
+        if is_unaligned or stop > data.nbytes:
+            tensors[name] = tensor = StridedTensor(FileRange(folder, file, start + first, stop - first), dtype, shape)
+        else:
+            tensors[name] = tensor = StridedTensor(data, dtype, shape, offset)
+        if tensor.nbytes != stop - first:
+            raise CorruptError(f"{where} is malformed: the bytes of {name[:200]!r} do not fit its shape or neighbours")
+        places.append((first, stop, name))
+    return tensors, places
 
 
 def keep_metadata(contents: Contents, metadata: Mapping[str, str]) -> None:
@@ -81,13 +101,13 @@ def safetensors_segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, s
     # The format allows no gaps, so only putting the widest dtypes first keeps every tensor aligned.
     order, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0
     for name in order:
-        tensor, shape = tensors[name], list(tensors[name].shape)
+        tensor = tensors[name]
+        shape: Any = tensor.shape
         if tensor.dtype not in _LABELS or name == METADATA_KEY or (tensor.dtype == _PACKED and not shape):
             raise UnsupportedError(f"safetensors cannot hold {name} ({tensor}); convert to zarr, sharded or torch")
         if tensor.dtype == _PACKED:
-            shape[-1] *= 2
-        places[name] = HeaderEntry(_LABELS[tensor.dtype], shape, (end, end + tensor.nbytes))
-        end += tensor.nbytes
+            shape = [*shape[:-1], 2 * shape[-1]]
+        places[name] = HeaderEntry(_LABELS[tensor.dtype], shape, (end, end := end + tensor.nbytes))
     try:
         header = encode_header(places, metadata)
     except UnicodeEncodeError as error:

@@ -2,9 +2,6 @@
 
 The pickle names classes that need not be installed here, and uses only opcodes that `weights_only` accepts. An
 `OpaqueObject` that was read from a file is never written: its call would run in whoever loads the output.
-
-Ranges of a file are written in any order, so the checksums of storages appear only in the zip's central directory,
-which is where torch and Python's zipfile look for them.
 """
 
 import re
@@ -14,23 +11,25 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import replace
+from itertools import chain
+from math import prod
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from waypost.errors import UnsupportedError, some_of
-from waypost.reshard.files.output import CrcSegment, Segment, TensorSegment, size_of
+from waypost.reshard.files.output import Segment, TensorSegment
 from waypost.reshard.files.state_dict_reader import step_in
 from waypost.reshard.files.torch_pickle import STORAGE_CLASSES
+from waypost.reshard.files.zip_layout import ZipLayout
 from waypost.reshard.model.containers import StateLevel
 from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.manifest_entries import from_manifest_form
 from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_dict_of
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.boxes import strides_of
+from waypost.universal_format.boxes import Shape, strides_of
 from waypost.universal_format.manifest import DTYPES, MASTER_ORIGIN, Key, Path, name_of
 from waypost.universal_format.objects import SavedObject
 from waypost.universal_format.values import DeviceName, DTypeName, Size, SparseShell
@@ -38,12 +37,6 @@ from waypost.universal_format.values import DeviceName, DTypeName, Size, SparseS
 # `torch.load(weights_only=True)` has no opcode for a longer integer.
 _MAX_INTEGER_BITS = 2030
 _MAX_RANGE = 1 << 20
-_ALIGNMENT = 64
-# The placeholder for a number that is in a zip64 field, and the smallest number that needs such a field.
-_ZIP64 = _WIDE_FROM = 0xFFFFFFFF
-# The sizes and checksum follow the data, and names are UTF-8.
-_FLAGS = 0x0808
-_DATE = 0x21  # 1980-01-01, the earliest date that zip can hold
 
 
 def to_state_dict(contents: Contents, *, by_name: bool, weights_only: bool) -> dict[Key, Any]:
@@ -190,6 +183,19 @@ class PickleShared:
         self.call, self.state = call, state
 
 
+class PickleRun(NamedTuple):
+    """Values that follow each other in a tuple or call. `make(*args)` gives them, and their bytes are reused."""
+
+    make: Callable[..., Iterable[Any]]
+    args: tuple[Any, ...]
+
+
+class PickleDict(NamedTuple):
+    """A dict whose items are made only as they are written."""
+
+    pairs: Iterable[tuple[Any, Any]]
+
+
 class PersistentId(NamedTuple):
     key: Any
 
@@ -198,7 +204,8 @@ def pickled(value: Any, for_tensor: Callable[[Tensor], Any] | None = None) -> by
     """Pickle `value` with protocol 2. `for_tensor` returns what to write in place of each tensor."""
     pickler = _Pickler(for_tensor)
     pickler.write(value)
-    return b"".join([b"\x80\x02", pickler.data, b"."])
+    pickler.data += b"."
+    return bytes(pickler.data)
 
 
 def _dtype(name: DTypeName) -> PickleGlobal:
@@ -233,7 +240,8 @@ _AS_CALLS: dict[type, Callable[[Any], Any]] = {
 
 class _Pickler:
     def __init__(self, for_tensor: Callable[[Tensor], Any] | None) -> None:
-        self.data = bytearray()
+        self.data = bytearray(b"\x80\x02")
+        self._runs: dict[PickleRun, bytes] = {}
         self._for_tensor = for_tensor
         self._memo: dict[str | PickleShared, int] = {}
 
@@ -242,6 +250,8 @@ class _Pickler:
         if kind is str:
             data = value.encode(errors="surrogatepass")
             add(b"X" + struct.pack("<I", len(data)) + data)
+        elif kind is PickleRun:
+            self._run(value)
         elif kind is int and -(1 << 31) <= value < 1 << 31:
             add(b"J" + struct.pack("<i", value))
         elif kind is int:
@@ -250,7 +260,7 @@ class _Pickler:
         elif kind is float:
             add(b"G" + struct.pack(">d", value))
         elif value is None or kind is bool:
-            add({None: b"N", True: b"\x88", False: b"\x89"}[value])
+            add(b"N" if value is None else b"\x88" if value else b"\x89")
         elif kind is tuple:
             self._marked(b"", value, b"t")
         elif kind is list:
@@ -270,12 +280,14 @@ class _Pickler:
         elif kind is PersistentId:
             self.write(value.key)
             add(b"Q")
+        elif kind is PickleDict:
+            self._marked(b"}", chain.from_iterable(value.pairs), b"u")
         elif kind in _AS_CALLS:
             self.write(_AS_CALLS[kind](value))
         elif isinstance(value, dict):
             if kind is OrderedDict:
                 self.write(PickleCall("collections.OrderedDict"))
-            self._marked(b"" if kind is OrderedDict else b"}", (part for pair in value.items() for part in pair), b"u")
+            self._marked(b"" if kind is OrderedDict else b"}", chain.from_iterable(value.items()), b"u")
         else:
             self.write(self._simplified(value))
 
@@ -294,6 +306,16 @@ class _Pickler:
             self.write(item)
         self.data.extend(closing)
 
+    def _run(self, run: PickleRun) -> None:
+        if (known := self._runs.get(run)) is not None:
+            self.data += known
+            return
+        start, defined = len(self.data), len(self._memo)
+        for item in run.make(*run.args):
+            self.write(item)
+        if len(self._memo) == defined:  # a name's first use, which defines it, differs from the later ones
+            self._runs[run] = bytes(self.data[start:])
+
     def _once(self, value: str | PickleShared) -> None:
         """Write a dotted name or a shared object the first time, and a reference to it later."""
         if value in self._memo:
@@ -311,73 +333,33 @@ class _Pickler:
         self.data.extend(b"r" + struct.pack("<I", self._memo[value]))
 
 
-class _Member(NamedTuple):
-    name: bytes
-    offset: int
-    nbytes: int
-    crc: int | None
-
-
 def torch_segments(value: Any) -> list[Segment]:
     """The segments of one archive, whose size is a multiple of 64. A tensor that appears twice is stored once."""
-    tensors: dict[int, tuple[str, Tensor]] = {}
+    keys: dict[Tensor, int] = {}
 
     def for_tensor(tensor: Tensor) -> PickleCall:
-        key, _ = tensors.setdefault(id(tensor), (str(len(tensors)), tensor))
-        typed = STORAGE_CLASSES.get(tensor.dtype)
-        kind, count = (f"torch.{typed}", tensor.numel) if typed else ("torch.storage.UntypedStorage", tensor.nbytes)
-        storage = PersistentId(("storage", PickleGlobal(kind), key, "cpu", count))
-        args: tuple[Any, ...]
-        args = (storage, 0, tensor.shape, strides_of(tuple(size or 1 for size in tensor.shape)), False, OrderedDict())
-        if typed:
-            return PickleCall("torch._utils._rebuild_tensor_v2", args)
-        return PickleCall("torch._utils._rebuild_tensor_v3", (*args, DTypeName(tensor.dtype)))
+        key, kind = str(keys.setdefault(tensor, len(keys))), (tensor.dtype, tensor.shape)
+        storage = PersistentId((PickleRun(_before_key, kind), key, PickleRun(_after_key, kind)))
+        version = "v2" if tensor.dtype in STORAGE_CLASSES else "v3"
+        return PickleCall(f"torch._utils._rebuild_tensor_{version}", (storage, PickleRun(_after_storage, kind)))
 
-    contents: dict[str, bytes | TensorSegment] = {"data.pkl": pickled(value, for_tensor), "byteorder": b"little"}
-    contents |= {f"data/{key}": TensorSegment(tensor, crc=True) for key, tensor in tensors.values()}
-    contents["version"] = b"3\n"
-    segments: list[Segment] = []
-    members, at = [], 0
-    for name, content in contents.items():
-        crc = crc32(content) if isinstance(content, bytes) else None
-        members.append(member := _Member(f"archive/{name}".encode(), at, size_of(content), crc))
-        segments += [_local_header(member), content, _descriptor(member)]
-        at += sum(map(size_of, segments[-3:]))
-    blank = [0] * len(tensors)
-    gap = bytes(-(at + len(_directory(members, at, blank))) % _ALIGNMENT)
-    start = at + len(gap)
-    directory = CrcSegment(len(_directory(members, start, blank)), lambda crcs: _directory(members, start, crcs))
-    return [*segments, gap, directory]
+    archive = ZipLayout()
+    archive.add("data.pkl", pickled(value, for_tensor))
+    archive.add("byteorder", b"little")
+    for tensor, key in keys.items():
+        archive.add(f"data/{key}", TensorSegment(tensor, crc=True))
+    archive.add("version", b"3\n")
+    return archive.finish()
 
 
-def _local_header(member: _Member) -> bytes:
-    extra = struct.pack("<HHQQ", 1, 16, 0, 0) if member.nbytes >= _WIDE_FROM else b""
-    padding = -(member.offset + 30 + len(member.name) + len(extra) + 4) % _ALIGNMENT
-    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-    fixed = struct.pack("<4sHHHHH12xHH", b"PK\x03\x04", 45, _FLAGS, 0, 0, _DATE, len(member.name), len(extra))
-    return fixed + member.name + extra
+def _before_key(dtype: str, _: Shape) -> tuple[Any, ...]:
+    return "storage", PickleGlobal(f"torch.{STORAGE_CLASSES.get(dtype, 'storage.UntypedStorage')}")
 
 
-def _descriptor(member: _Member) -> bytes:
-    layout = "<4sIQQ" if member.nbytes >= _WIDE_FROM else "<4sIII"
-    return struct.pack(layout, b"PK\x07\x08", member.crc or 0, member.nbytes, member.nbytes)
+def _after_key(dtype: str, shape: Shape) -> tuple[Any, ...]:
+    return "cpu", prod(shape) * (1 if dtype in STORAGE_CLASSES else DTYPES[dtype].itemsize)
 
 
-def _narrow(number: int) -> int:
-    return _ZIP64 if number >= _WIDE_FROM else number
-
-
-def _directory(members: list[_Member], start: int, crcs: list[int]) -> bytes:
-    entries, found = [], iter(crcs)
-    for name, offset, nbytes, crc in members:
-        wide = [number for number in (nbytes, nbytes, offset) if number >= _WIDE_FROM]
-        extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-        sizes = (next(found) if crc is None else crc, _narrow(nbytes), _narrow(nbytes), len(name), len(extra))
-        fixed = struct.pack("<4s6H3I2H10xI", b"PK\x01\x02", 45, 45, _FLAGS, 0, 0, _DATE, *sizes, _narrow(offset))
-        entries.append(fixed + name + extra)
-    count, size = len(entries), sum(map(len, entries))
-    short = min(count, 0xFFFF)
-    zip64_end = struct.pack("<4sQHH8x4Q", b"PK\x06\x06", 44, 45, 45, count, count, size, start)
-    zip64_locator = struct.pack("<4s4xQI", b"PK\x06\x07", start + size, 1)
-    end = struct.pack("<4s4xHHII2x", b"PK\x05\x06", short, short, _narrow(size), _narrow(start))
-    return b"".join([*entries, zip64_end, zip64_locator, end])
+def _after_storage(dtype: str, shape: Shape) -> tuple[Any, ...]:
+    args = (0, shape, strides_of(tuple(size or 1 for size in shape)), False, OrderedDict[str, Any]())
+    return args if dtype in STORAGE_CLASSES else (*args, DTypeName(dtype))

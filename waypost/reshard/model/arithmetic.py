@@ -129,8 +129,8 @@ class _Elementwise(Slabwise):
         return self._made_from([inner.part(box) for inner in self.inputs])
 
     def _made_from(self, inputs: Sequence[Tensor]) -> Tensor:
-        made = object.__new__(type(self))
-        vars(made).update(vars(self), shape=inputs[0].shape, inputs=tuple(inputs))
+        made = copy(self)
+        made.shape, made.inputs = inputs[0].shape, tuple(inputs)
         return made
 
 

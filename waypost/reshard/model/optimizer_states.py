@@ -19,7 +19,9 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 def bare_names(names: Sequence[str]) -> dict[str, str]:
     """Map each saved name to the name without what DDP, FSDP, compile and activation checkpointing add to it."""
-    found = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
+    found = list(names)
+    if any(wrapper in name for wrapper in _WRAPPERS for name in names):
+        found = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
     while found and all(name.startswith("module.") for name in found):  # DDP
         found = [name.removeprefix("module.") for name in found]
     return dict(zip(names, found if len(set(found)) == len(found) else names, strict=True))

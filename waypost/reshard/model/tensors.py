@@ -33,6 +33,8 @@ _RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128
 class Tensor(ABC):
     """A node of the lazy graph: a dtype, a shape, and the tensors that it is computed from."""
 
+    # The kinds of which there is one for each expert have slots, to save memory.
+    __slots__ = ("_nested_slabs", "dtype", "inputs", "shape")
     # Whether `fill` keeps a temporary slab while the inputs fill theirs. Nested slabs share SLAB_BYTES.
     holds_slab = False
 
@@ -230,6 +232,13 @@ def _cut(shape: Shape, axis: int, start: int, stop: int) -> Box:
     return _whole(shape).cut(axis, start, stop)
 
 
+@lru_cache(256)
+def _laid_end_to_end(axis: int, *shapes: Shape) -> tuple[Shape, Shape]:
+    """Where each shape starts along the axis, followed by the end; and the shape of them all."""
+    starts = (0, *accumulate(shape[axis] for shape in shapes))
+    return starts, _cut(shapes[0], axis, 0, starts[-1]).shape
+
+
 def _without(numbers: Shape, axis: int) -> Shape:
     return numbers[:axis] + numbers[axis + 1 :]
 
@@ -252,9 +261,11 @@ def _joined(dtype: str, shape: Shape, placed: list[tuple[Box, Tensor]]) -> Tenso
 
 
 class _Concatenated(Tensor):
+    __slots__ = ("_axis", "_starts")
+
     def __init__(self, parts: Sequence[Tensor], axis: int) -> None:
-        self._axis, self._starts = axis, (0, *accumulate([part.shape[axis] for part in parts]))
-        super().__init__(parts[0].dtype, _cut(parts[0].shape, axis, 0, self._starts[-1]).shape, parts)
+        self._axis, (self._starts, shape) = axis, _laid_end_to_end(axis, *[part.shape for part in parts])
+        super().__init__(parts[0].dtype, shape, parts)
 
     def _overlaps(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
         """Each input that the box touches, in order, with its own box that is wanted."""
@@ -334,6 +345,8 @@ class _Joined(Tensor):
 
 class Part(Tensor):
     """The elements in `box` of its one input."""
+
+    __slots__ = ("box",)
 
     def __init__(self, inner: Tensor, box: Box) -> None:
         super().__init__(inner.dtype, box.shape, [inner])

@@ -56,8 +56,11 @@ class ParamState:
         self.groups, self.positions = tied.groups | self.groups, tied.positions | self.positions
 
 
+_Tagged = tuple[Match, Any, ParamState]
+
+
 def apply_rules(
-    matches: list[tuple[Match, Any, ParamState]],
+    matches: list[_Tagged],
     grid: RankGrid,
     transform: Callable[[Rule, Captures, Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
 ) -> Iterator[tuple[Rule, Captures, Out, ParamState]]:
@@ -74,7 +77,7 @@ def apply_rules(
     cache: dict[object, list[Tensor]] = {}
     agreed: set[tuple[int, int]] = set()
     while instances:
-        rule, captures, inputs = instances.pop()
+        rule, captures, inputs = _inputs_of(instances.pop())
         params, sources = list(inputs.values()), {key: param.weight for key, param in inputs.items()}
         first, has_state = params[0], any(param.slots or param.groups for param in params)
         try:
@@ -95,21 +98,27 @@ def apply_rules(
             yield rule, captures, out, ParamState(first.name, first.where, weight, own, groups, positions)
 
 
-def _instances(
-    matches: Iterable[tuple[Match, Hashable, ParamState]],
-) -> list[tuple[Rule, Captures, dict[InputKey, ParamState]]]:
-    """Each rule with one set of captures, and the parameters that it then takes."""
-    instances: dict[object, tuple[Rule, Captures, dict[InputKey, ParamState]]] = {}
-    for (rule, which, found), tag, param in matches:
-        captures, index = {} if rule.flat else found, StackIndex()
-        if rule.stack:
-            captures = dict(captures)
-            index = tuple([int(captures.pop(key)) for key in rule.stack if key in captures])
-        key = rule, *map(captures.__getitem__, sorted(captures))
-        if (instance := instances.get(key)) is None:
-            instance = instances[key] = rule, captures, {}
-        instance[2][which, index, tag] = param
+def _instances(matches: Iterable[_Tagged]) -> list[list[_Tagged]]:
+    """The matches, grouped by their rule and those of its captures that are not stacked."""
+    instances: dict[object, list[_Tagged]] = {}
+    for tagged in matches:
+        rule, _, captures = tagged[0]
+        key = rule, *[captures[name] for name in sorted(captures) if name not in rule.stack and not rule.flat]
+        if key in instances:
+            instances[key].append(tagged)
+        else:
+            instances[key] = [tagged]
     return list(instances.values())
+
+
+def _inputs_of(instance: list[_Tagged]) -> tuple[Rule, Captures, dict[InputKey, ParamState]]:
+    rule, _, captures = instance[0][0]
+    if not (stacked := [name for name in rule.stack if name in captures]):
+        return rule, {} if rule.flat else captures, {(match.which, (), tag): param for match, tag, param in instance}
+    inputs = {
+        (which, tuple([int(found[name]) for name in stacked]), tag): param for (_, which, found), tag, param in instance
+    }
+    return rule, {name: value for name, value in captures.items() if name not in stacked}, inputs
 
 
 def _transform_slot(

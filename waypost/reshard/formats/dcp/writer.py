@@ -4,21 +4,28 @@ Each chunk is an archive that ends in a checksum of its bytes, so a file of many
 in order. Files of several chunks are therefore kept to one part each.
 """
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from waypost.errors import UnsupportedError, UsageError
 from waypost.reshard.files.output import Output, OutputFile, Segment, TensorSegment, size_of
-from waypost.reshard.files.torch_writer import PickleCall, PickleInstance, pickled, to_state_dict, torch_segments
+from waypost.reshard.files.torch_writer import (
+    PickleCall,
+    PickleDict,
+    PickleInstance,
+    PickleRun,
+    pickled,
+    to_state_dict,
+    torch_segments,
+)
 from waypost.reshard.formats.dcp.reader import METADATA, SUFFIX
 from waypost.reshard.formats.native import box_at
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.optimizer_states import is_optimizer
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Tensor, slabs
-from waypost.universal_format.boxes import Box
+from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path
 from waypost.universal_format.storage.base import part_bytes
 from waypost.universal_format.values import DTypeName, Size
@@ -84,7 +91,31 @@ def _is_flattened(items: list[Any]) -> bool:
 
 
 def _instance(name: str, state: Any) -> PickleInstance:
-    return PickleInstance(sys.intern(f"{_PACKAGE}.metadata.{name}"), state)
+    return PickleInstance(f"{_PACKAGE}.metadata.{name}", state)
+
+
+def _tensor_metadata(dtype: str, shape: Shape, boxes: tuple[Box, ...]) -> list[PickleInstance]:
+    chunks = [_instance("ChunkStorageMetadata", {"offsets": Size(at), "sizes": Size(sizes)}) for at, sizes in boxes]
+    layout = PickleCall("torch.serialization._get_layout", ("torch.strided",))
+    contiguous = PickleCall(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING", (0,))
+    properties = _instance("TensorProperties", (DTypeName(dtype), layout, False, contiguous, False))
+    return [_instance("TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": chunks})]
+
+
+class _Place(NamedTuple):
+    """Where one archive lies, under the names that DCP gives these."""
+
+    relative_path: str
+    offset: int
+    length: int
+
+
+class _Cut(NamedTuple):
+    """The chunks of every tensor of one dtype and shape, the rank of each, and the tensor's entry in the metadata."""
+
+    boxes: tuple[Box, ...]
+    ranks: list[int]
+    metadata: PickleRun
 
 
 class Packer:
@@ -92,45 +123,50 @@ class Packer:
 
     def __init__(self, mesh: tuple[int, ...], chunk_bytes: int = part_bytes(0) - _ARCHIVE_BYTES) -> None:
         self._chunk_bytes = chunk_bytes
-        # The archive of each dtype and shape. Its bytes around the elements are the same for all such chunks.
-        self._archives: dict[tuple[str, tuple[int, ...]], list[Segment]] = {}
         self._mesh, self._rank_coords = mesh, list(product(*map(range, mesh)))
         self.files: dict[str, list[Segment]] = {}
-        self.items: dict[str, PickleInstance] = {}
-        self.places: dict[PickleInstance, PickleInstance] = {}
-        # By rank: the number of its last file, and that file's size.
-        self._last: dict[int, tuple[int, int]] = {}
-        # The chunks of each tensor, by its id, so that tied names share them.
-        self._chunks: dict[int, list[tuple[Box, PickleInstance]]] = {}
+        # By key: how the item is cut if it is a tensor, and where its archives lie.
+        self._items: dict[str, tuple[_Cut | None, list[_Place]]] = {}
+        # By rank: the number, name and size of its last file.
+        self._last: dict[int, tuple[int, str, int]] = {}
+        # Tied names share their chunks.
+        self._places: dict[Tensor, list[_Place]] = {}
+        # By dtype and shape, as a large model has only a few: the chunks, and the segments and size of an archive.
+        self._cuts: dict[tuple[str, Shape], _Cut] = {}
+        self._archives: dict[tuple[str, Shape], tuple[list[Segment], int]] = {}
 
     def add(self, key: str, value: Any) -> None:
         if not isinstance(value, Tensor):
             self.add_value([key], value)
             return
-        if id(value) not in self._chunks:
-            boxes = self._chunk_boxes(value)
-            self._chunks[id(value)] = [(box, self._store(value.part(box), rank)) for rank, box in boxes]
-        chunks = []
-        for index, (box, place) in enumerate(self._chunks[id(value)]):
-            chunks.append(_instance("ChunkStorageMetadata", {"offsets": Size(box.offset), "sizes": Size(box.shape)}))
-            self.places[_instance("MetadataIndex", {"fqn": key, "index": index, "offset": Size(box.offset)})] = place
-        layout = PickleCall("torch.serialization._get_layout", ("torch.strided",))
-        contiguous = PickleCall(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING", (0,))
-        properties = _instance("TensorProperties", (DTypeName(value.dtype), layout, False, contiguous, False))
-        fields = {"properties": properties, "size": Size(value.shape), "chunks": chunks}
-        self.items[key] = _instance("TensorStorageMetadata", fields)
+        if (kind := (value.dtype, value.shape)) not in self._cuts:
+            chunks = list(self._chunk_boxes(value))
+            boxes = tuple(box for _, box in chunks)
+            self._cuts[kind] = _Cut(boxes, [rank for rank, _ in chunks], PickleRun(_tensor_metadata, (*kind, boxes)))
+        cut = self._cuts[kind]
+        if value not in self._places:
+            parts = zip(map(value.part, cut.boxes), cut.ranks, strict=True)
+            self._places[value] = [self._store(*self._archive_of(part), rank) for part, rank in parts]
+        self._items[key] = cut, self._places[value]
 
     def add_value(self, keys: Iterable[str], value: Any) -> None:
         """Store a value that is no tensor once, under all of `keys`."""
-        place, about = self._store(value, 0), _instance("BytesStorageMetadata", {})
-        for key in keys:
-            self.items[key] = about
-            self.places[_instance("MetadataIndex", {"fqn": key, "index": None})] = place
+        segments = torch_segments(value)
+        self._items |= dict.fromkeys(keys, (None, [self._store(segments, sum(map(size_of, segments)), 0)]))
 
     def metadata(self, paths: Mapping[str, Path] | None) -> bytes:
         """The file `.metadata`. `paths` says where each key lies in the nested state, if there is one."""
-        fields = {"state_dict_metadata": self.items, "planner_data": paths, "storage_data": self.places}
+        plain = _instance("BytesStorageMetadata", {})
+        items = PickleDict((key, cut.metadata if cut else plain) for key, (cut, _) in self._items.items())
+        fields = {"state_dict_metadata": items, "planner_data": paths, "storage_data": PickleDict(self._storage_data())}
         return pickled(_instance("Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
+
+    def _storage_data(self) -> Iterator[tuple[PickleInstance, PickleInstance]]:
+        for key, (cut, places) in self._items.items():
+            for index, place in enumerate(places):
+                chunk = {"index": index, "offset": Size(cut.boxes[index].offset)} if cut else {"index": None}
+                info = PickleInstance(f"{_PACKAGE}.filesystem._StorageInfo", place._asdict())
+                yield _instance("MetadataIndex", {"fqn": key, **chunk}), info
 
     def _chunk_boxes(self, tensor: Tensor) -> Iterator[tuple[int, Box]]:
         if not tensor.numel:
@@ -139,23 +175,17 @@ class Packer:
             if share := box_at(tensor.shape, self._mesh, coords):
                 yield from ((rank, box) for box in slabs(share, tensor.itemsize, self._chunk_bytes))
 
-    def _archive_of(self, chunk: Tensor) -> list[Segment]:
+    def _archive_of(self, chunk: Tensor) -> tuple[list[Segment], int]:
         if (kind := (chunk.dtype, chunk.shape)) not in self._archives:
-            merged = self._archives.setdefault(kind, [])
-            for segment in torch_segments(chunk):
-                if isinstance(segment, bytes) and merged and isinstance(merged[-1], bytes):
-                    merged[-1] += segment
-                else:
-                    merged.append(segment)
-        return [one._replace(tensor=chunk) if isinstance(one, TensorSegment) else one for one in self._archives[kind]]
+            segments = torch_segments(chunk)
+            self._archives[kind] = segments, sum(map(size_of, segments))
+        segments, nbytes = self._archives[kind]
+        return [TensorSegment(chunk, crc=True) if type(one) is TensorSegment else one for one in segments], nbytes
 
-    def _store(self, value: Any, rank: int) -> PickleInstance:
-        segments = self._archive_of(value) if isinstance(value, Tensor) else torch_segments(value)
-        nbytes = sum(map(size_of, segments))
-        number, start = self._last.get(rank, (0, 0))
-        if start and start + nbytes > part_bytes(0):
-            number, start = number + 1, 0
-        self._last[rank] = number, start + nbytes
-        self.files.setdefault(name := f"__{rank}_{number}{SUFFIX}", []).extend(segments)
-        fields = {"relative_path": name, "offset": start, "length": nbytes}
-        return PickleInstance(f"{_PACKAGE}.filesystem._StorageInfo", fields)
+    def _store(self, segments: list[Segment], nbytes: int, rank: int) -> _Place:
+        number, name, start = self._last.get(rank, (-1, "", 0))
+        if not start or start + nbytes > part_bytes(0):
+            number, name, start = number + 1, f"__{rank}_{number + 1}{SUFFIX}", 0
+        self._last[rank] = number, name, start + nbytes
+        self.files.setdefault(name, []).extend(segments)
+        return _Place(name, start, nbytes)
