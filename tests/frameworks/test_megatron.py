@@ -151,6 +151,9 @@ def test_transformers_gives_the_logits_of_what_megatron_saved(tmp_path):
 def test_a_published_model_runs_on_six_ranks_and_comes_back(tmp_path, model):
     source, tokens = downloaded(model), torch.tensor([[1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47]])
     assert_comes_back_from_six_ranks(source, tmp_path)
-    (logits,) = run_ranks(6, load_and_run, [tmp_path / "megatron"], tokens, timeout=280)[-1].values()
+    waypost.convert(source, tmp_path / "torch_dist", to="torch_dist")
     expected = logits_of(source, tokens)
-    assert_same_logits(logits[..., : expected.shape[-1]], expected)
+    rows = -(-expected.shape[-1] // 384) * 384
+    roots = [tmp_path / "megatron", (tmp_path / "torch_dist", (TP, 3), (PP, 2), ("padded_vocab_size", rows))]
+    for logits in run_ranks(6, load_and_run, roots, tokens, timeout=280)[-1].values():
+        assert_same_logits(logits[..., : expected.shape[-1]], expected)

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import waypost
+from tests.cli.calling import failure, invoke
 from tests.reshard.cases import assert_same_bits, contents_of, tensors_of
 from tests.reshard.megatron_cases import (
     MORE,
@@ -192,3 +193,9 @@ def test_a_layer_that_lacks_its_expert_bias_is_refused(tmp_path):
     )
     with pytest.raises(MismatchError, match="moe_router_enable_expert_bias"):
         contents_of(source)
+
+
+def test_the_command_takes_the_expert_ranks(tmp_path):
+    invoke("convert", DEEPSEEK, tmp_path / "out", "--to", "megatron", "--pp", 2, "--ep", 3)
+    assert rank_files(tmp_path / "out")[-1].parent.name == "mp_rank_00_001_002"
+    assert "hf has no ep" in failure("convert", DEEPSEEK, tmp_path / "hf", "--to", "hf", "--ep", 2, status=2)

@@ -105,3 +105,11 @@ def test_either_format_replaces_the_other_only_when_asked(tmp_path):
 def test_args_that_megatron_could_not_start_with_are_refused(tmp_path, settings, error, cause):
     with pytest.raises(error, match=cause):
         waypost.convert(MORE / "megatron_deepseek", tmp_path / "out", to="torch_dist", to_settings=settings)
+
+
+def test_on_s3(s3_root):
+    source, target = MORE / "megatron_deepseek", f"{s3_root}/out"
+    waypost.convert(source, target, to="megatron", to_settings={"tp": 2})
+    waypost.convert(source, target, to="torch_dist", to_settings={"tp": 2}, overwrite=True)
+    assert contents_of(target).format == "Megatron torch_dist"
+    assert_same_bits(tensors_of(target), tensors_of(source))
