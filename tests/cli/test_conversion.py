@@ -144,14 +144,14 @@ from waypost.cli.commands import app
 def run(*arguments):
     assert not app([str(argument) for argument in arguments], standalone_mode=False)
 zero, llama, out = {str(ZERO)!r}, {str(checkpoint_of("hf_bin_sharded"))!r}, {str(tmp_path)!r}
-for to in "sharded zarr safetensors torch dcp deepspeed hf megatron".split():
-    source = llama if to in ("hf", "megatron") else zero
+for to in "sharded zarr safetensors torch dcp deepspeed hf megatron torch_dist".split():
+    source = llama if to in ("hf", "megatron", "torch_dist") else zero
     run("convert", source, f"{{out}}/{{to}}", "--to", to)
     run("inspect", f"{{out}}/{{to}}")
     run("diff", source, f"{{out}}/{{to}}", "--only", "model")
 sys.exit(" ".join({{"torch", "ray", "transformers"}} & sys.modules.keys()) or 0)
 """
-    assert output_of(before=program).count("\nsame: ") == 8
+    assert output_of(before=program).count("\nsame: ") == 9
 
 
 def test_a_checkpoint_four_times_the_budget_fits(tmp_path):

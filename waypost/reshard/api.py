@@ -132,7 +132,7 @@ def convert(
             folder of an adapter's base, or of the adapter whose settings a checkpoint lacks.
         master: Take the fp32 master weights as the model's.
         crc: Check the CRCs in torch's files, and the step counters in DCP's.
-        dtype: Cast the model's floats, as in "bfloat16". Optimizer state keeps its dtype.
+        dtype: Cast the model's floats, as in "bfloat16", and widen block-scaled FP8. Optimizer state keeps its dtype.
         only: Convert only these top-level keys, such as "model".
         mesh: For "sharded" and "dcp", how many ranks cut each axis, as in 8, "4x2" or (4, 2).
         shard_size: For "hf" and "trainer", the most bytes in one file.
