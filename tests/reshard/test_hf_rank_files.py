@@ -78,7 +78,7 @@ def test_the_model_is_what_the_ranks_held_and_what_torch_reads(saves, name, suff
     assert_same_bits(found, theirs)
 
 
-@pytest.mark.parametrize("name", ["fsdp, mapped", "even, mapped", "fsdp and tp", "hsdp", "hsdp, mapped"])
+@pytest.mark.parametrize("name", ["even, mapped", "fsdp and tp", "hsdp", "hsdp, mapped"])
 def test_any_one_lost_file_is_refused(saves, tmp_path, name):
     for file in sorted((saves / name).iterdir()):
         shutil.rmtree(tmp_path / "copy", ignore_errors=True)

@@ -145,7 +145,7 @@ def _signs_of_loss(shards: Mapping[str, list[_Shard]], parts: int) -> Iterator[s
     most = max(map(len, shards.values()), default=1)
     for part, tensors in by_part.items() if most > 1 else ():
         absent = ranks - {shard.rank for held in tensors for shard in held}
-        # Replicas and pipeline stages write only some of the parts, but then those have shards of tensors too.
-        is_uncut = not any(held[1:] for held in tensors) and any(held[0].tensor.shape for held in tensors)
-        if absent and (most == len(ranks) or is_uncut):
-            yield f"other ranks have written that part, and there is no shard-{max(absent):05}-model-{part:05}"
+        # Replicas and pipeline stages write only some of the parts, but then no tensor there is a shard short.
+        counts = [len(held) for held in tensors if held[0].tensor.shape and all(it.tensor.numel for it in held)]
+        if absent and max(counts, default=0) == most - 1:
+            yield f"the tensors of model-{part:05} have a shard fewer than others, and shard-{max(absent):05} lacks it"
