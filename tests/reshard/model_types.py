@@ -45,6 +45,7 @@ _WIDTHS = {
     r"(num_|n_)(\w+_)?heads?|\w+_(attention_)?heads": 6,
     r"q_lora_rank": 40,
     r"kv_lora_rank": 20,
+    r"qk_head_dim": 32,
     r"(\w+_)?head_dim|d_kv|d_head": 16,
 }
 

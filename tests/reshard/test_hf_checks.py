@@ -206,7 +206,7 @@ def test_a_class_of_the_users_own_is_held_to_the_base_or_the_record(tmp_path):
             self.post_init()
 
     case = Case(randomised(Tagger(tiny_model("bert").config)), tmp_path)
-    with pytest.raises(UnsupportedError, match="cannot be checked.*base model's weights"):
+    with pytest.raises(UnsupportedError, match=r"cannot be checked.*base model's weights"):
         case.export(case.state)
     case.export(case.state, config=case.base)
     case.assert_exported()

@@ -10,6 +10,9 @@ import msgspec
 from waypost.errors import UnsupportedError
 from waypost.reshard.formats.hf.asking import ANSWER_SECONDS, Answer, Question
 
+# transformers imports these if they are installed, which takes seconds and memory. No model's tensors depend on them.
+_UNNEEDED = ("accelerate", "bitsandbytes", "deepspeed", "kernels", "peft", "sklearn", "torchao")
+
 
 def _answer(question: Question) -> Answer:
     try:
@@ -27,6 +30,8 @@ def main(idle_seconds: int) -> None:
     """The alarm ends this process if it is asked nothing for `idle_seconds`, or cannot answer in time."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print as they are imported.
+    for name in _UNNEEDED:
+        sys.modules[name] = None  # type: ignore[assignment]
     signal.alarm(ANSWER_SECONDS)
     for line in sys.stdin.buffer:
         signal.alarm(ANSWER_SECONDS)

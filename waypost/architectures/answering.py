@@ -12,12 +12,10 @@ from msgspec.structs import replace
 from transformers.models.auto import modeling_auto
 
 from waypost.architectures.describing import build, describe
-from waypost.architectures.tracing import trace_loading, trace_saving
+from waypost.architectures.tracing import Trace, trace_loading, trace_saving
 from waypost.errors import MismatchError, UnsupportedError, some_of
 from waypost.reshard.formats.hf.asking import Answer, Question
 from waypost.reshard.model.architecture import Architecture
-from waypost.reshard.model.rearrangement import Rearrangement
-from waypost.reshard.model.tensors import Zeros
 from waypost.universal_format.boxes import Shape
 
 
@@ -25,7 +23,8 @@ def answer(question: Question) -> Answer:
     if question.kind == "architecture":
         return Answer(architecture=_architecture(question.config, question.shapes))
     model = _model_of(question.config, question.architecture)
-    return Answer(rearrangement=_saving(model) if question.kind == "saving" else _loading(model, question.shapes))
+    trace = _saving(model) if question.kind == "saving" else _loading(model, question.shapes)
+    return Answer(rearrangement=trace.recorded)
 
 
 @lru_cache(1)
@@ -85,22 +84,20 @@ def _score(model: Any, architecture: Architecture, shapes: dict[str, Shape]) -> 
     with suppress(MismatchError):
         prefix = architecture.wrapper_prefix(shapes)
     inner = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
-    made = _loading(model, inner).outputs.keys()
+    made = _loading(model, inner).recorded.outputs.keys()
     unchanged, missing = made & inner.keys(), architecture.missing({*made, *architecture.tied})
     return len(made), -len(prefix), len(unchanged), -len(missing), -len([*architecture.misshapen(inner)])
 
 
-def _loading(model: Any, shapes: dict[str, Shape]) -> Rearrangement:
+def _loading(model: Any, shapes: dict[str, Shape]) -> Trace:
     return trace_loading(model, shapes, model.state_dict(), model.get_parameter)
 
 
-def _saving(model: Any) -> Rearrangement:
+def _saving(model: Any) -> Trace:
     """For a few types, transformers saves what it does not load again. Nobody is served by such files."""
     saving = trace_saving(model)
-    live = {name: Zeros("float32", tensor.shape) for name, tensor in model.state_dict().items()}
-    stored = saving.apply(live)
-    back = _loading(model, {name: tensor.shape for name, tensor in stored.items()}).apply(stored)
-    if lost := [name for name in live if name not in back or back[name].shape != live[name].shape]:
+    back = _loading(model, saving.output_shapes()).output_shapes()
+    if lost := [name for name, tensor in model.state_dict().items() if back.get(name) != tensor.shape]:
         raise UnsupportedError(f"from_pretrained would not find {some_of(lost, 3)} in what save_pretrained writes")
     state, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
     if twice := [name for name, tensor in state.items() if state.get(prefix + name, tensor) is not tensor]:

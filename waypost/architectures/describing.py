@@ -1,6 +1,7 @@
 """Building a transformers model without weights, and reading off what tensors it has."""
 
 import re
+from collections import Counter
 from contextlib import ExitStack
 from copy import deepcopy
 from inspect import signature
@@ -67,8 +68,10 @@ def _ending(name: str) -> str:
 def _tied_names(model: Any, state: dict[str, torch.Tensor]) -> dict[str, str]:
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    written = {id(state[name]): name for name in remove_tied_weights_from_state_dict(dict(state), model)}
-    return {name: written[id(tensor)] for name, tensor in state.items() if written[id(tensor)] != name}
+    counts = Counter(map(id, state.values()))
+    shared = {name: tensor for name, tensor in state.items() if counts[id(tensor)] > 1}
+    written = {id(shared[name]): name for name in remove_tied_weights_from_state_dict(dict(shared), model)}
+    return {name: written[id(tensor)] for name, tensor in shared.items() if written[id(tensor)] != name}
 
 
 def _in_float32(model: Any, state: dict[str, torch.Tensor], dtype: torch.dtype) -> list[str]:

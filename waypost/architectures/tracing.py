@@ -1,8 +1,10 @@
 """Recording what transformers does to the weights as it loads and saves a model, on tensors that have no elements."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import lru_cache
 from importlib.util import find_spec
 from itertools import accumulate
 from math import prod
@@ -13,41 +15,50 @@ import torch
 
 from waypost.errors import UnsupportedError
 from waypost.reshard.model.rearrangement import Rearrangement, Step
-from waypost.reshard.model.tensors import Tensor, Zeros
+from waypost.reshard.model.tensors import Zeros
 from waypost.universal_format.boxes import Shape
 
 
-class _Recorder:
+class Trace:
+    """A rearrangement as it is being recorded."""
+
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.recorded = Rearrangement(list(shapes))
-        # The steps are also applied to these stand-ins, which gives each result's shape.
-        self.tensors: list[Tensor] = [Zeros("float32", shape) for shape in shapes.values()]
-        self.inputs = {name: _Traced(self, at) for at, name in enumerate(shapes)}
+        # By position.
+        self.shapes = list(shapes.values())
+
+    def output_shapes(self) -> dict[str, Shape]:
+        return {name: self.shapes[at] for name, at in self.recorded.outputs.items()}
 
     def add(self, kind: Any, inputs: Sequence["_Traced"], *numbers: int) -> "_Traced":
-        step = Step(kind, [tensor.position for tensor in inputs], numbers)
-        self.tensors.append(Zeros("float32", step.apply([self.tensors[at] for at in step.inputs]).shape))
-        self.recorded.steps.append(step)
-        return _Traced(self, len(self.tensors) - 1)
+        self.recorded.steps.append(Step(kind, tuple(tensor.position for tensor in inputs), numbers))
+        self.shapes.append(_shape_after(kind, tuple(self.shapes[tensor.position] for tensor in inputs), numbers))
+        return _Traced(self, len(self.shapes) - 1)
 
     def put(self, outputs: Mapping[str, Any]) -> None:
         for name, made in outputs.items():
             tensor = made[0] if isinstance(made, list) else made
             if not isinstance(tensor, _Traced):
                 raise UnsupportedError(f"transformers computes {name}")
-            self.recorded.outputs[name] = tensor.position
+            if self.recorded.outputs.setdefault(name, tensor.position) != tensor.position:
+                raise UnsupportedError(f"transformers would make {name} twice")
+
+
+@lru_cache(1024)
+def _shape_after(kind: Any, shapes: tuple[Shape, ...], numbers: tuple[int, ...]) -> Shape:
+    return Step(kind, (), numbers).apply([Zeros("float32", shape) for shape in shapes]).shape
 
 
 class _Traced(torch.Tensor):
     """Records each operation that moves elements, and refuses any other."""
 
-    recorder: _Recorder
+    trace: Trace
     position: int
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, recorder: _Recorder, position: int) -> "_Traced":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, recorder.tensors[position].shape)
-        tensor.recorder, tensor.position = recorder, position
+    def __new__(cls, trace: Trace, position: int) -> "_Traced":
+        tensor = torch.Tensor._make_wrapper_subclass(cls, trace.shapes[position])
+        tensor.trace, tensor.position = trace, position
         return tensor
 
     @classmethod
@@ -56,17 +67,17 @@ class _Traced(torch.Tensor):
         name = func.overloadpacket.__name__
         if name in ("cat", "stack"):
             axis = (rest[0] if rest else 0) % (first[0].ndim + (name == "stack"))
-            return first[0].recorder.add("concat" if name == "cat" else "stack", first, axis)
+            return first[0].trace.add("concat" if name == "cat" else "stack", first, axis)
         if (operation := getattr(first, f"_record_{name.lstrip('_')}", None)) is None:
             raise UnsupportedError(f"transformers converts the weights with {func}")
         return operation(*rest)
 
     def _record_view(self, shape: Sequence[int]) -> "_Traced":
         sizes = [self.numel() // -prod(shape) if size == -1 else size for size in shape]
-        return self.recorder.add("reshape", [self], *sizes)
+        return self.trace.add("reshape", [self], *sizes)
 
     def _record_alias(self) -> "_Traced":
-        return _Traced(self.recorder, self.position)
+        return _Traced(self.trace, self.position)
 
     # A cast is passed over, since the tensors keep the dtype that they were saved in.
     _record_clone = _record_detach = _record_to_copy = _record_alias
@@ -81,7 +92,7 @@ class _Traced(torch.Tensor):
         return self._record_view([*self.shape[:axis], 1, *self.shape[axis:]])
 
     def _record_permute(self, axes: Sequence[int]) -> "_Traced":
-        return self.recorder.add("permute", [self], *(axis % self.ndim for axis in axes))
+        return self.trace.add("permute", [self], *(axis % self.ndim for axis in axes))
 
     def _record_transpose(self, first: int, second: int) -> "_Traced":
         axes = list(range(self.ndim))
@@ -91,7 +102,7 @@ class _Traced(torch.Tensor):
     def _record_slice(self, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> "_Traced":
         if step != 1:
             raise UnsupportedError("transformers converts the weights with a slice that has gaps")
-        return self.recorder.add("narrow", [self], axis % self.ndim, *slice(start, stop).indices(self.shape[axis])[:2])
+        return self.trace.add("narrow", [self], axis % self.ndim, *slice(start, stop).indices(self.shape[axis])[:2])
 
     def _record_split_with_sizes(self, sizes: Sequence[int], axis: int = 0) -> list["_Traced"]:
         if sum(sizes) != self.shape[axis]:
@@ -107,10 +118,10 @@ class _Traced(torch.Tensor):
     def _record_index(self, indices: Sequence[torch.Tensor | None]) -> "_Traced":
         ((axis, wanted),) = ((axis, wanted) for axis, wanted in enumerate(indices) if wanted is not None)
         items = [self._record_slice(axis, at, at + 1 or None) for at in wanted.tolist()]
-        return self.recorder.add("concat", items, axis)
+        return self.trace.add("concat", items, axis)
 
     def _record_new_zeros(self, shape: Sequence[int]) -> "_Traced":
-        return self.recorder.add("zeros", [self], *shape)
+        return self.trace.add("zeros", [self], *shape)
 
 
 def has_conversions() -> bool:
@@ -127,48 +138,54 @@ def is_stored_as_it_is(model: Any) -> bool:
     return all(type(one).__name__ == "PrefixChange" for one in get_model_conversion_mapping(model, add_legacy=False))
 
 
-def trace_saving(model: Any) -> Rearrangement:
+def trace_saving(model: Any) -> Trace:
     """From all of the model's tensors to those of `save_pretrained`, were it to leave none out."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    recorder = _Recorder({name: tuple(tensor.shape) for name, tensor in model.state_dict().items()})
-    recorder.put(revert_weight_conversion(model, dict(recorder.inputs)))
-    return recorder.recorded
+    trace = Trace({name: tuple(tensor.shape) for name, tensor in model.state_dict().items()})
+    # One layer's experts at a time, since a large model's come to 100,000 tensors.
+    groups: dict[str, dict[str, _Traced]] = {}
+    for at, name in enumerate(trace.recorded.inputs):
+        layer = re.match(r".*?\.\d+\.(?=.*experts\.)", name)
+        groups.setdefault(layer[0] if layer else "", {})[name] = _Traced(trace, at)
+    for group in groups.values():
+        trace.put(revert_weight_conversion(model, group))
+    return trace
 
 
 def trace_loading(
     model: Any, shapes: Mapping[str, Shape], live: Mapping[str, Any], parameter: Callable[[str], Any]
-) -> Rearrangement:
+) -> Trace:
     """From tensors of these names and shapes to those of the model, as `from_pretrained` would take them.
 
     The model may be wrapped or sharded. So `live` has its names, and what `parameter` gives has the whole shape.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+    from transformers.core_model_loading import WeightConverter, rename_source_key
 
     transforms, prefix = get_model_conversion_mapping(model), model.base_model_prefix
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
     renamings = [one for one in transforms if not isinstance(one, WeightConverter)]
     by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
-    recorder, gathering = _Recorder(shapes), {}
+    trace = Trace(shapes)
+    gathered: dict[str, list[tuple[str, str, int]]] = {}
     # Experts are stacked in the order in which they are gathered.
-    for name in sorted(shapes, key=dot_natural_key):
+    for at, name in sorted(enumerate(shapes), key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(9), item[1])):
         target, pattern = rename_source_key(name, renamings, converters)
         if target not in live:
             target, pattern = rename_source_key(name, renamings, converters, prefix, live)
         if target not in live and name in live:
             target, pattern = name, None
-        if target not in live or target in recorder.recorded.outputs:
-            continue
-        if pattern is None:
-            recorder.put({target: recorder.inputs[name]})
-            continue
-        if target not in gathering:
-            gathering[target] = deepcopy(by_pattern[pattern])
-        gathering[target].add_tensor(target, name, pattern, recorder.inputs[name])
+        if target in live and pattern is None:
+            trace.recorded.outputs.setdefault(target, at)
+        elif target in live:
+            gathered.setdefault(target, []).append((name, pattern, at))
     unsharded = SimpleNamespace(get_parameter=parameter, config=model.config)
-    for target, converter in gathering.items():
+    for target, sources in gathered.items():
+        converter = deepcopy(by_pattern[sources[0][1]])
+        for name, pattern, at in sources:
+            converter.add_tensor(target, name, pattern, _Traced(trace, at))
         # What cannot be converted keeps its names, so the model is seen to lack the result.
         with suppress(Exception):
-            recorder.put(converter.convert(target, model=unsharded, config=model.config))
-    return recorder.recorded
+            trace.put(converter.convert(target, model=unsharded, config=model.config))
+    return trace

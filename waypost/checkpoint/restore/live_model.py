@@ -71,4 +71,4 @@ def _loading(model: Any, state: dict[str, Any], shapes: Mapping[str, Shape]) -> 
         local, placement = Placer().locate(state[name], (name,))
         return torch.empty(placement.shape if placement else local.shape, dtype=local.dtype, device="meta")
 
-    return trace_loading(model, shapes, state, whole)
+    return trace_loading(model, shapes, state, whole).recorded
