@@ -68,7 +68,7 @@ _OPTIONS = {
     "qwen3_omni_moe": {"enable_audio_output": False},
     "timm_backbone": {"backbone": "resnet18"},
     **dict.fromkeys(("bamba", "falcon_h1", "granitemoehybrid"), _MAMBA | {"hidden_size": 96}),
-    **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), {"prediction_length": 5}),
+    **{key: {"prediction_length": 5} for key in ("autoformer", "informer", "time_series_transformer")},
 }
 
 

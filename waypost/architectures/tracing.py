@@ -31,8 +31,10 @@ class Trace:
         return {name: self.shapes[at] for name, at in self.recorded.outputs.items()}
 
     def add(self, kind: Any, inputs: Sequence["_Traced"], *numbers: int) -> "_Traced":
-        self.recorded.steps.append(Step(kind, tuple(tensor.position for tensor in inputs), numbers))
-        self.shapes.append(_shape_after(kind, tuple(self.shapes[tensor.position] for tensor in inputs), numbers))
+        positions = tuple(tensor.position for tensor in inputs)
+        # This comes first, since it raises for tensors that do not fit, and the trace goes on after that.
+        self.shapes.append(_shape_after(kind, tuple(self.shapes[at] for at in positions), numbers))
+        self.recorded.steps.append(Step(kind, positions, numbers))
         return _Traced(self, len(self.shapes) - 1)
 
     def put(self, outputs: Mapping[str, Any]) -> None:
@@ -52,13 +54,13 @@ def _shape_after(kind: Any, shapes: tuple[Shape, ...], numbers: tuple[int, ...])
 class _Traced(torch.Tensor):
     """Records each operation that moves elements, and refuses any other."""
 
-    trace: Trace
+    owner: Trace
     position: int
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, trace: Trace, position: int) -> "_Traced":
         tensor = torch.Tensor._make_wrapper_subclass(cls, trace.shapes[position])
-        tensor.trace, tensor.position = trace, position
+        tensor.owner, tensor.position = trace, position
         return tensor
 
     @classmethod
@@ -67,17 +69,17 @@ class _Traced(torch.Tensor):
         name = func.overloadpacket.__name__
         if name in ("cat", "stack"):
             axis = (rest[0] if rest else 0) % (first[0].ndim + (name == "stack"))
-            return first[0].trace.add("concat" if name == "cat" else "stack", first, axis)
+            return first[0].owner.add("concat" if name == "cat" else "stack", first, axis)
         if (operation := getattr(first, f"_record_{name.lstrip('_')}", None)) is None:
             raise UnsupportedError(f"transformers converts the weights with {func}")
         return operation(*rest)
 
     def _record_view(self, shape: Sequence[int]) -> "_Traced":
         sizes = [self.numel() // -prod(shape) if size == -1 else size for size in shape]
-        return self.trace.add("reshape", [self], *sizes)
+        return self.owner.add("reshape", [self], *sizes)
 
     def _record_alias(self) -> "_Traced":
-        return _Traced(self.trace, self.position)
+        return _Traced(self.owner, self.position)
 
     # A cast is passed over, since the tensors keep the dtype that they were saved in.
     _record_clone = _record_detach = _record_to_copy = _record_alias
@@ -92,7 +94,7 @@ class _Traced(torch.Tensor):
         return self._record_view([*self.shape[:axis], 1, *self.shape[axis:]])
 
     def _record_permute(self, axes: Sequence[int]) -> "_Traced":
-        return self.trace.add("permute", [self], *(axis % self.ndim for axis in axes))
+        return self.owner.add("permute", [self], *(axis % self.ndim for axis in axes))
 
     def _record_transpose(self, first: int, second: int) -> "_Traced":
         axes = list(range(self.ndim))
@@ -102,7 +104,7 @@ class _Traced(torch.Tensor):
     def _record_slice(self, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> "_Traced":
         if step != 1:
             raise UnsupportedError("transformers converts the weights with a slice that has gaps")
-        return self.trace.add("narrow", [self], axis % self.ndim, *slice(start, stop).indices(self.shape[axis])[:2])
+        return self.owner.add("narrow", [self], axis % self.ndim, *slice(start, stop).indices(self.shape[axis])[:2])
 
     def _record_split_with_sizes(self, sizes: Sequence[int], axis: int = 0) -> list["_Traced"]:
         if sum(sizes) != self.shape[axis]:
@@ -118,10 +120,10 @@ class _Traced(torch.Tensor):
     def _record_index(self, indices: Sequence[torch.Tensor | None]) -> "_Traced":
         ((axis, wanted),) = ((axis, wanted) for axis, wanted in enumerate(indices) if wanted is not None)
         items = [self._record_slice(axis, at, at + 1 or None) for at in wanted.tolist()]
-        return self.trace.add("concat", items, axis)
+        return self.owner.add("concat", items, axis)
 
     def _record_new_zeros(self, shape: Sequence[int]) -> "_Traced":
-        return self.trace.add("zeros", [self], *shape)
+        return self.owner.add("zeros", [self], *shape)
 
 
 def has_conversions() -> bool:
