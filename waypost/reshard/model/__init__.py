@@ -2,5 +2,6 @@
 
 `tensors` and `arithmetic` are lazy tensors. `contents` holds a checkpoint's model, optimizers and other state;
 `manifest_entries` and `optimizer_states` convert those to and from waypost's and torch's forms. `architecture` says
-what tensors a transformers model has, and `families` does so for a few by their config. `options` holds the user's options.
+what tensors a transformers model has, and `families` does so for a few by their config. `options` holds the user's
+options.
 """
