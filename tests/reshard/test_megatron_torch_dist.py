@@ -83,6 +83,16 @@ def test_an_optimizers_groups_and_steps_come_back(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("by_way_of", ["sharded", "zarr", "dcp", "torch", "megatron"])
+def test_moments_with_no_groups_stay_an_optimizer_in_another_format(tmp_path, by_way_of):
+    source, settings = checkpoint_of("megatron_tp_pp_torch_dist"), {"padded_vocab": 64}
+    waypost.convert(source, tmp_path / "between", to=by_way_of, to_settings=settings if by_way_of == "megatron" else {})
+    waypost.convert(tmp_path / "between", tmp_path / "out", to="torch_dist", to_settings=settings)
+    found, expected = (items_in(step_folder(root)) for root in (tmp_path / "out", source))
+    assert any(key.startswith("optimizer.state.exp_avg.") for key in expected)
+    assert_same_bits(found, {key: item for key, item in expected.items() if torch.is_tensor(item)})
+
+
 def test_either_format_replaces_the_other_only_when_asked(tmp_path):
     source, out = MORE / "megatron_deepseek", tmp_path / "out"
     waypost.convert(source, out, to="megatron", to_settings={"tp": 2})

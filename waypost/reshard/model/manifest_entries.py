@@ -1,6 +1,6 @@
 """Converts between `Contents` and the flat, named entries of a manifest."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -137,7 +137,11 @@ def fill_from_entries(
     `tensor_of` must return the same object each time for a name, since that is how ties show.
     """
     root = StateLevel()
+    # By top-level key, the parameters that it has slots for.
+    slotted: dict[Key, set[str]] = {}
     for entry in entries:
+        if entry.parameter is not None:
+            slotted.setdefault(entry.path[0], set()).add(entry.parameter)
         if model_key == MODEL or (entry.parameter is None and entry.path[0] not in (MODEL, model_key)):
             contents.originals[entry.path] = entry
         elif entry.path[0] == model_key:
@@ -161,7 +165,7 @@ def fill_from_entries(
         hint = did_you_mean(model_key, map(str, state))
         raise NotFoundError(f"{contents.url} has no module under the key {model_key!r}{hint}")
     for key, value in state.items():
-        if isinstance(key, str) and (optimizer := _as_optimizer(value, model_key)):
+        if isinstance(key, str) and (optimizer := _as_optimizer(value, model_key, slotted.get(key, ()))):
             contents.optimizers[key] = optimizer
         else:
             contents.rest[key] = value
@@ -243,11 +247,16 @@ def _groups_in(value: Any) -> list[GroupRecord] | None:
     return groups if is_sound and isinstance(value.get(EXTRA_KEY, {}), dict) else None
 
 
-def _as_optimizer(value: Any, model_key: str) -> SavedOptimizer | None:
-    """`value` as an optimizer, if `flatten` would restore it exactly: its parameters are the model's, or unnamed."""
-    if (groups := _groups_in(value)) is None:
+def _as_optimizer(value: Any, model_key: str, slotted: Collection[str]) -> SavedOptimizer | None:
+    """`value` as an optimizer, if `flatten` would restore it exactly: its parameters are the model's, or unnamed.
+
+    One that has no groups, as from Megatron's torch_dist, is known by `slotted`, the parameters of its entries.
+    """
+    has_no_groups = bool(slotted) and isinstance(value, StateLevel) and GROUPS_KEY not in value
+    if (groups := [] if has_no_groups else _groups_in(value)) is None:
         return None
-    names = {name: name.removeprefix(f"{model_key}/") for group in groups for name in group.parameters}
+    full = slotted if has_no_groups else (name for group in groups for name in group.parameters)
+    names = {name: name.removeprefix(f"{model_key}/") for name in full}
     slots = {key: found for key, found in value.items() if key not in (GROUPS_KEY, EXTRA_KEY)}
     in_model = all(name != short or is_numbered(name) for name, short in names.items())
     if not in_model or not slots.keys() <= {*names.values()} or not all(isinstance(s, dict) for s in slots.values()):
