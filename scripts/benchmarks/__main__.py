@@ -10,14 +10,15 @@ from pathlib import Path
 from scripts.benchmarks.measure import CORES
 
 PARTS = ("training", "durable", "restoring", "memory", "snapshots", "levels", "s3", "unchanged")
+COMMANDS = ("adapters", "convert", "elastic", "experts", "pipeline", "scale", "zero")
 WORKLOADS = ("gpt2", "small")
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["adapters"], ["convert"], ["elastic"], ["pipeline"], ["scale"], ["zero"]):
+    if sys.argv[1:] and sys.argv[1] in COMMANDS:
         import_module(f"scripts.benchmarks.{sys.argv[1]}").main(sys.argv[2:])
         return
-    epilog = "The commands `adapters`, `convert`, `elastic`, `pipeline`, `scale` and `zero` have their own options."
+    epilog = f"The commands {', '.join(COMMANDS)} have their own options."
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__, epilog=epilog)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)

@@ -20,7 +20,7 @@ from scripts.benchmarks.measure import CORES, judge, show, sync_tree
 PARTS = ("zero2", "fsdp2", "one-tensor", "many-tensors")
 REPOSITORY = Path(__file__).parents[2]
 _MB = 1e6
-_WAYPOST = (sys.executable, "-m", "waypost.cli")
+WAYPOST = (sys.executable, "-m", "waypost.cli")
 _ENVIRONMENT = os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(REPOSITORY)}
 
 
@@ -28,6 +28,7 @@ class Cost(NamedTuple):
     seconds: float
     # Of the largest process, where there are several.
     peak_bytes: float
+    processor_seconds: float
 
 
 def cost_of(*command: object, synced: Path | None = None) -> Cost:
@@ -42,7 +43,7 @@ def cost_of(*command: object, synced: Path | None = None) -> Cost:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-3000:].decode(errors='replace')}")
     if synced:
         sync_tree(synced)
-    return Cost(perf_counter() - began, usage.ru_maxrss * 1024)
+    return Cost(perf_counter() - began, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 
 
 def warmed_bytes(folder: Path) -> int:
@@ -90,7 +91,7 @@ def measure(part: str, source: Path, scratch: Path, python: str, repeats: int) -
     for _ in range(repeats):
         for to in targets:
             warmed_bytes(source)
-            take(to, out, *_WAYPOST, "convert", source, out / "target", "--to", to)
+            take(to, out, *WAYPOST, "convert", source, out / "target", "--to", to)
             if peer:
                 warmed_bytes(out)
                 take(f"cp {to}", copy, "cp", "-R", "--reflink=never", out / "target", copy)
@@ -112,7 +113,7 @@ def measure(part: str, source: Path, scratch: Path, python: str, repeats: int) -
             verdict = "met" if faster >= 2.5 or slower <= 1.2 else "MISSED"
             show("  waypost / cp", slower, "x", f"target <= 1.2, or >= 2.5 on the line above: {verdict}")
         judge("  peak memory", peak[to], "MB", 400)
-    judge("waypost inspect", median(cost_of(*_WAYPOST, "inspect", source).seconds for _ in range(repeats)), "s", 0.5)
+    judge("waypost inspect", median(cost_of(*WAYPOST, "inspect", source).seconds for _ in range(repeats)), "s", 0.5)
 
 
 def has_deepspeed(python: str) -> bool:

@@ -258,7 +258,7 @@ class StridedTensor(FileTensor):
         return super()._reshape(shape)
 
     def _first(self, box: Box) -> int:
-        first: int = self._offset + sum(map(mul, box.offset, self._strides))
+        first: int = self._offset + sum(map(mul, box.offset, self._strides)) if any(box.offset) else self._offset
         return first
 
 

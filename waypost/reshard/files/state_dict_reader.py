@@ -148,6 +148,9 @@ def _dotted(state: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in state.items():
         name = f"{prefix}{key}"
+        if not isinstance(value, dict) and name not in flat:
+            flat[name] = value
+            continue
         is_level = isinstance(value, dict) and not name.endswith("_extra_state") and not _is_sparse(value)
         found = _dotted(value, f"{name}.") if is_level and next(tensors_in(value), None) else {name: value}
         if clash := found.keys() & flat.keys():
@@ -172,7 +175,7 @@ def sanitize(value: Any, path: Path, contents: Contents) -> Any:
 
 
 def _size_of(value: Any) -> int:
-    if isinstance(value, str | bytes | bytearray):
+    if isinstance(value, (str, bytes, bytearray)):
         return len(value)
     if type(value) is int:
         return value.bit_length() // 4
@@ -249,9 +252,13 @@ class _Sanitizer:
 
     def _dict(self, value: dict[Any, Any], path: Path, depth: int) -> Any:
         keys = [self.clean(key, path, depth) for key in value]
-        keys, tensors, items = [key if _is_key(key) else repr(key) for key in keys], self._tensors, []
+        keys, tensors, items = (
+            [key if type(key) is str or _is_key(key) else repr(key) for key in keys],
+            self._tensors,
+            [],
+        )
         for key, item in zip(keys, value.values(), strict=True):
-            if type(key) is str and key.encode(errors="ignore").decode() != key:
+            if type(key) is str and not key.isascii() and key.encode(errors="ignore").decode() != key:
                 raise UnsupportedError(f"{self._url} has the key {key[:100]!r}, which is no valid text")
             self._name_chars += (chars := len(str(key)))
             items.append(self.clean(item, (*path, key), depth))

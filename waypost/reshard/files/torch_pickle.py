@@ -175,7 +175,8 @@ class _TorchHooks:
         if isinstance(bits, dict) and any(bits.values()):
             raise UnsupportedError(f"{self._where} holds a conjugated or negated view; resolve it and save again")
         made = StridedTensor(storage.extent, dtype or storage.dtype, shape, offset, steps)
-        key = f"{id(storage.extent)} {made} {offset} {list(steps)}"  # text, whose hashes cannot be made to collide
+        # The key is text, whose hashes cannot be made to collide.
+        key = f"{id(storage.extent)} {made.dtype} {made.shape} {offset} {tuple(steps)}"
         if (found := self._views.setdefault(key, made)) is made:
             self._bytes_left -= made.nbytes
         if self._bytes_left < 0:

@@ -59,7 +59,9 @@ class WorkBudget:
 
     def charge(self, *copied: Any) -> None:
         """Count the size of values that a call copies. Two bytes of pickle can pass a huge memoised value again."""
-        self.items_left -= sum(len(part) for part in copied if isinstance(part, _SIZED))
+        for part in copied:
+            if isinstance(part, _SIZED):
+                self.items_left -= len(part)
         if self.items_left < 0:
             raise ValueError("it repeats large values far more often than a checkpoint does")
 
@@ -110,7 +112,6 @@ def _integer(data: bytes) -> int:
 
 
 _COUNTED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
-    0x58: (_U4, _text),
     0x8C: (_U1, _text),
     0x8D: (_U8, _text),
     0x43: (_U1, bytes),
@@ -124,7 +125,6 @@ _COUNTED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
 }
 _FRESH: dict[int, Callable[[], Any]] = {0x7D: dict, 0x5D: list, 0x29: tuple, 0x8F: set}
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False}
-_PUTS = {0x71: _U1, 0x72: _U4}
 _SIZED = (str, bytes, bytearray, tuple, list, dict, set, frozenset)
 
 
@@ -164,9 +164,26 @@ class _Unpickler:
             elif code == 0x4B:  # BININT1
                 stack.append(data[at])
                 at += 1
+            elif code == 0x72:  # LONG_BINPUT
+                memo[_U4.unpack_from(data, at)[0]] = stack[-1]
+                at += 4
             elif code == 0x28:  # MARK
                 marked.append(stack)
                 stack = []
+            elif code == 0x74:  # TUPLE
+                marked[-1].append(tuple(stack))
+                stack = marked.pop()
+            elif layout := _NUMBERS.get(code):
+                stack.append(layout.unpack_from(data, at)[0])
+                at += layout.size
+            elif code == 0x6A:  # LONG_BINGET
+                stack.append(memo[_U4.unpack_from(data, at)[0]])
+                at += 4
+            elif code == 0x58:  # BINUNICODE
+                first = at + 4
+                if (at := first + _U4.unpack_from(data, at)[0]) > len(data):
+                    raise IndexError
+                stack.append(data[first:at].decode("utf-8", "surrogatepass"))
             elif 0x85 <= code <= 0x87:  # TUPLE1 to TUPLE3
                 if len(stack) < code - 0x84:
                     raise IndexError
@@ -178,15 +195,9 @@ class _Unpickler:
             elif code in _AFTER_MARK:
                 items, stack = stack, marked.pop()
                 _AFTER_MARK[code](self, stack, items)
-            elif layout := _PUTS.get(code):
-                memo[layout.unpack_from(data, at)[0]] = stack[-1]
-                at += layout.size
-            elif code == 0x6A:  # LONG_BINGET
-                stack.append(memo[_U4.unpack_from(data, at)[0]])
-                at += 4
-            elif layout := _NUMBERS.get(code):
-                stack.append(layout.unpack_from(data, at)[0])
-                at += layout.size
+            elif code == 0x71:  # BINPUT
+                memo[data[at]] = stack[-1]
+                at += 1
             elif counted := _COUNTED.get(code):
                 first = at + counted[0].size
                 if (at := first + counted[0].unpack_from(data, at)[0]) > len(data):
@@ -264,7 +275,6 @@ class _Unpickler:
 
 
 _AFTER_MARK: dict[int, Callable[[_Unpickler, list[Any], list[Any]], object]] = {
-    0x74: lambda _, stack, items: stack.append(tuple(items)),
     0x75: _Unpickler.set_items,
     0x65: _Unpickler.append,
     0x90: _Unpickler.add_to_set,

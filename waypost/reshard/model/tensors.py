@@ -96,10 +96,10 @@ class Tensor(ABC):
         return self._part(box) if box.volume else Zeros(self.dtype, box.shape)
 
     def narrow(self, axis: int, start: int, stop: int) -> "Tensor":
-        if start == 0 and stop == self._size_of(axis):
+        if (size := self._size_of(axis)) == stop and start == 0:
             return self
-        box = _cut(self.shape, axis, start, stop)
-        return self._part(box) if 0 <= start < stop <= self._size_of(axis) and 0 not in self.shape else self.part(box)
+        box = _cut(self.whole, axis, start, stop)
+        return self._part(box) if 0 <= start < stop <= size and 0 not in self.shape else self.part(box)
 
     def split(self, axis: int, sizes: Sequence[int]) -> list["Tensor"]:
         if sum(sizes) != self._size_of(axis):
@@ -225,18 +225,14 @@ def view_of(out: Array, box: Box, origin: Shape | None = None) -> Array:
 
 # A large model has a hundred thousand tensors of a handful of shapes.
 _whole: Callable[[Shape], Box] = lru_cache(1024)(Box.whole)
-
-
-@lru_cache(4096)
-def _cut(shape: Shape, axis: int, start: int, stop: int) -> Box:
-    return _whole(shape).cut(axis, start, stop)
+_cut = lru_cache(4096)(Box.cut)
 
 
 @lru_cache(256)
 def _laid_end_to_end(axis: int, *shapes: Shape) -> tuple[Shape, Shape]:
     """Where each shape starts along the axis, followed by the end; and the shape of them all."""
     starts = (0, *accumulate(shape[axis] for shape in shapes))
-    return starts, _cut(shapes[0], axis, 0, starts[-1]).shape
+    return starts, _cut(_whole(shapes[0]), axis, 0, starts[-1]).shape
 
 
 def _without(numbers: Shape, axis: int) -> Shape:
@@ -272,7 +268,8 @@ class _Concatenated(Tensor):
         axis, starts = self._axis, self._starts
         first, stop = box.offset[axis], box.offset[axis] + box.shape[axis]
         for at in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
-            yield self.inputs[at], box.cut(axis, max(first - starts[at], 0), min(stop, starts[at + 1]) - starts[at])
+            start, end = max(first - starts[at], 0), min(stop, starts[at + 1]) - starts[at]
+            yield self.inputs[at], _cut(box, axis, start, end)
 
     def fill(self, box: Box, out: Array) -> None:
         at, before = 0, (slice(None),) * self._axis

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import cache
 
 import msgspec
+import numpy as np
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.reshard.files.folder import Folder, folder_or_file
-from waypost.reshard.files.side_files import BASE_FILE, as_file
+from waypost.reshard.files.side_files import BASE_FILE
 from waypost.reshard.formats.hf.shards import find_shards, read_shards
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.families import built_in_architecture
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.tensors import Tensor, Zeros
+from waypost.reshard.model.tensors import Constant, Tensor, Zeros
 from waypost.universal_format.checksums import Count
 from waypost.universal_format.manifest import DTYPES, SIDE_FOLDER
 
@@ -33,7 +34,7 @@ def base_list(contents: Contents) -> dict[str, Tensor]:
     if not contents.side_files or (usual and not usual.is_guess and contents.model.keys() == usual.shapes.keys()):
         return {}
     listed = {name: (tensor.dtype, tensor.shape) for name, tensor in contents.base_weights().items()}
-    return {BASE_FILE: as_file(listed)} if listed else {}
+    return {BASE_FILE: Constant(np.frombuffer(msgspec.json.encode(listed), np.uint8))} if listed else {}
 
 
 def _in_config_folder(options: ReadOptions) -> dict[str, Tensor]:

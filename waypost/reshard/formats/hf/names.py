@@ -10,7 +10,7 @@ from waypost.errors import MismatchError, WaypostError, some_of
 from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.files.side_files import quantisation_of
 from waypost.reshard.formats.hf.asking import NotDescribedError, ask_architecture, ask_way
-from waypost.reshard.model.architecture import Architecture, LiveModel
+from waypost.reshard.model.architecture import NOTHING, Architecture, LiveModel
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.families import LM_HEAD, Config, built_in_architecture
 from waypost.reshard.model.hf_config import add_tied_head
@@ -20,7 +20,7 @@ from waypost.universal_format.boxes import Shape
 
 ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 # Buffers that old releases saved, and that today's models do not have at all.
-_STALE = r"(^|\.)(masked_bias|position_ids|rotary_emb\.inv_freq)$"
+_STALE = (".masked_bias", ".position_ids", ".rotary_emb.inv_freq")
 
 
 def shapes_of(weights: Mapping[str, Tensor]) -> dict[str, Shape]:
@@ -112,9 +112,11 @@ def _set_weights(contents: Contents, weights: dict[str, Tensor]) -> None:
 
 
 def _drop_stale(contents: Contents, architecture: Architecture) -> None:
+    stale = None if architecture.stale == NOTHING else re.compile(architecture.stale)
+
     def is_stale(name: str, tensor: Tensor) -> bool:
         is_causal_mask = name.endswith(".bias") and len(tensor.shape) == 4
-        return is_causal_mask or bool(re.search(_STALE, name) or re.search(architecture.stale, name))
+        return is_causal_mask or f".{name}".endswith(_STALE) or bool(stale and stale.search(name))
 
     unknown = (item for item in contents.weights.items() if architecture.live_name(item[0]) not in architecture.shapes)
     leave_out(contents, [name for name, one in unknown if is_stale(name, one)], "transformers works these out itself")

@@ -1,7 +1,7 @@
 """Megatron-core's GPT: the args that its tensors imply, and the variants that no built-in spec has."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, some_of
@@ -25,11 +25,10 @@ _VARIANTS = {
 }
 
 
-def refuse_variants(names: Iterable[str], config: Mapping[str, Any], url: str) -> None:
-    for name in names:
-        for pattern, variant in _VARIANTS.items():
-            if re.fullmatch(pattern, name):
-                raise UnsupportedError(f"{url} has {name[:200]}, and so {variant}")
+def refuse_variants(names: Collection[str], config: Mapping[str, Any], url: str) -> None:
+    for pattern, variant in _VARIANTS.items():
+        for name in filter(re.compile(pattern).fullmatch, names):
+            raise UnsupportedError(f"{url} has {name[:200]}, and so {variant}")
     if config.get("attention_output_gate"):
         raise UnsupportedError(f"{url} has gated attention (attention_output_gate), which no built-in spec has")
 
@@ -134,9 +133,10 @@ def _numbers(names: Iterable[str], pattern: str) -> set[str]:
 def _check_layers(weights: Mapping[str, Tensor], url: str) -> None:
     """Raise if a layer or expert lacks a tensor that others of its kind (dense, routed or expert) have."""
     layers: dict[str, set[str]] = {}
+    patterns = re.compile(r"(decoder\.layers\.\d+)\.(.*)"), re.compile(r"(.*\.local_experts\.\d+)\.(.*)")
     for name in weights:
-        for pattern in (r"(decoder\.layers\.\d+)\.(.*)", r"(.*\.local_experts\.\d+)\.(.*)"):
-            if found := re.fullmatch(pattern, name):
+        for pattern in patterns:
+            if found := pattern.fullmatch(name):
                 layers.setdefault(found[1], set()).add(found[2])
     kinds = {
         layer: "expert" if ".local_experts." in layer else "routed" if "mlp.router.weight" in parts else "dense"
