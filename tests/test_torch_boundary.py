@@ -13,6 +13,7 @@ COMPAT, DEVICE = "checkpoint/torch_compat/", "checkpoint/device/"
 FILE_FORMATS = ("reshard/", "universal_format/")
 # These lean on the private names of another framework.
 ADAPTERS = (
+    "architectures/",
     "integrations/",
     "elastic/driver/ray_",
     "runtime/ray_connection.py",

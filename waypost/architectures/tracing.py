@@ -56,10 +56,9 @@ class _Traced(torch.Tensor):
 
     owner: Trace
     position: int
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, trace: Trace, position: int) -> "_Traced":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, trace.shapes[position])
+        tensor = torch.empty((), device="cpu").expand(trace.shapes[position]).as_subclass(cls)
         tensor.owner, tensor.position = trace, position
         return tensor
 
