@@ -18,6 +18,7 @@ from tests.reshard.hf_cases import edit_json, json_in
 from tests.reshard.model_types import assert_equal, randomised, stored_in, tiny_model
 from waypost.errors import MismatchError, UnsupportedError, UsageError
 from waypost.integrations.pretrained import pretrained_state
+from waypost.reshard.formats.hf import asking
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -91,6 +92,18 @@ def test_of_two_models_the_user_chooses_one(case):
     case.assert_exported()
 
 
+def test_a_teacher_is_not_taken_for_a_student_that_has_adapters(case):
+    student = {name.replace(".weight", ".inner.weight") if t.ndim == 2 else name: t for name, t in case.state.items()}
+    case.assert_refused(under("student.", student) | under("teacher.", case.state), "both teacher. and student")
+
+
+def test_an_adapter_beside_a_wrapped_model_is_left_out_only_on_request(case):
+    state = under("net.", case.state) | {"soft_prompt": torch.ones(4, 96)}
+    case.assert_refused(state, "adapter beside the model: soft_prompt.*prefix=net")
+    case.export(state, settings={"prefix": "net"})
+    case.assert_exported()
+
+
 def test_a_missing_layer_or_tensor_is_refused(case):
     case.assert_refused({name: one for name, one in case.state.items() if ".1." not in name}, r"lacks \S+\.1\.")
     lost = case.in_a_layer()
@@ -135,10 +148,61 @@ def test_a_changed_vocabulary_needs_its_own_config(kind, tmp_path):
     case.assert_exported()
 
 
-def test_the_config_of_another_head_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "head"),
+    [("bert", "ForSequenceClassification"), ("bert", ""), ("distilbert", ""), ("llama", "ForSequenceClassification")],
+)
+def test_a_model_with_another_head_than_its_base_gets_its_own_class(kind, head, tmp_path):
+    case = Case(tiny_model(kind), tmp_path)
+    model = randomised(getattr(transformers, f"AutoModel{head}").from_pretrained(case.base))
+    report = case.export(under("net.", model.state_dict()), config=case.base)
+    model.save_pretrained(case.base)
+    case.assert_exported()
+    assert json_in(case.out / "config.json")["architectures"] == [type(model).__name__]
+    assert any(type(model).__name__ in note for note in report.notes)
+
+
+def test_another_head_is_refused_if_it_is_in_doubt_or_does_not_fit(tmp_path):
     case = Case(tiny_model("bert"), tmp_path)
-    classifier = transformers.BertForSequenceClassification(case.model.config)
-    case.assert_refused(classifier.state_dict(), "BertForMaskedLM: it lacks cls.predictions.*bert.pooler")
+    for lost in ("cls.", "cls.predictions.transform.dense."):
+        state = {name: one for name, one in case.state.items() if not name.startswith(lost)}
+        case.assert_refused(under("net.", state) | {"loss.weight": torch.ones(3)}, "lacks cls.predictions")
+    ranker = transformers.BertForSequenceClassification.from_pretrained(case.base, num_labels=1)
+    case.assert_refused(ranker.state_dict(), "not the BertForMaskedLM that its config names")
+    ranker.config.save_pretrained(case.config)
+    case.assert_refused(ranker.state_dict(), "may be a BertForMultipleChoice or a BertForSequenceClassification")
+
+
+def test_a_model_is_written_under_the_older_names_that_its_base_has(tmp_path):
+    case = Case(tiny_model("gemma3"), tmp_path)
+    old = {name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in stored_in(case.base).items()}
+    save_file(old, case.base / "model.safetensors")
+    waypost.convert(case.base, tmp_path / "copy", to="hf")
+    assert_equal(stored_in(tmp_path / "copy"), old)
+    model = randomised(type(case.model).from_pretrained(case.base))
+    case.export(model.state_dict(), config=case.base)
+    model.save_pretrained(case.base)
+    assert stored_in(case.base).keys() == old.keys()
+    case.assert_exported()
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "bert"])
+def test_a_quantised_folder_keeps_every_name(kind, tmp_path):
+    case = Case(tiny_model(kind), tmp_path)
+    stored = {name.removeprefix("bert."): one for name, one in stored_in(case.base).items()}
+    stored |= {f"{name}.absmax": torch.rand(2) for name in stored if ".1." in name and name.endswith("weight")}
+    save_file(stored, case.base / "model.safetensors")
+    edit_json(case.base / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    waypost.convert(case.base, case.out, to="hf")
+    case.assert_exported()
+
+
+def test_a_path_object_on_the_import_path_does_no_harm(tmp_path, monkeypatch):
+    case = Case(tiny_model("bert"), tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    monkeypatch.setattr(asking, "_answerer", asking._Answerer())
+    case.export(case.state)
+    case.assert_exported()
 
 
 @pytest.mark.parametrize("name", ["BertModel", "BertForSequenceClassification", "LlamaForSequenceClassification"])
@@ -188,14 +252,14 @@ def test_a_cast_leaves_alone_what_the_model_keeps_in_float32(kind, dtype, tmp_pa
 
 
 @pytest.mark.parametrize("way", ["hf", "sharded"])
-def test_a_published_folder_keeps_its_other_head_and_its_old_names_are_read(way, tmp_path):
+def test_a_published_folder_keeps_its_other_head_and_its_old_names(way, tmp_path):
     case = Case(tiny_model("bert"), tmp_path)
     stored = stored_in(case.base) | {"bert.pooler.dense.weight": torch.rand(96, 96)}
     old = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t for name, t in stored.items()}
     save_file(old | {"bert.embeddings.position_ids": torch.arange(72)[None]}, case.base / "model.safetensors")
     waypost.convert(case.base, tmp_path / "between", to=way)
     waypost.convert(tmp_path / "between", case.out, to="hf")
-    assert_equal(stored_in(case.out), stored)
+    assert_equal(stored_in(case.out), old)
 
 
 def test_a_class_of_the_users_own_is_held_to_the_base_or_the_record(tmp_path):

@@ -95,6 +95,13 @@ def test_another_head_takes_the_base_and_is_told_what_it_lacks(tmp_path):
     assert any("cls.predictions" in note and "no such part" in note for note in report.notes)
 
 
+def test_a_head_of_numbered_layers_is_passed_over_too(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 12], depths=[1, 2])
+    (truth := randomised(transformers.ResNetForImageClassification(config))).save_pretrained(tmp_path)
+    waypost.load(tmp_path, into={"model": (model := transformers.ResNetModel(config))})
+    assert_equal(model.state_dict(), truth.resnet.state_dict())
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "says"),
     [

@@ -23,7 +23,7 @@ def answer(question: Question) -> Answer:
     if question.kind == "architecture":
         return Answer(architecture=_architecture(question.config, question.shapes))
     model = _model_of(question.config, question.architecture)
-    trace = _saving(model) if question.kind == "saving" else _loading(model, question.shapes)
+    trace = (_saving if question.kind == "saving" else _loading)(model, question.shapes)
     return Answer(rearrangement=trace.recorded)
 
 
@@ -74,9 +74,10 @@ def _architecture(text: str, shapes: dict[str, Shape]) -> Architecture:
             scored.append((_score(model, architecture, shapes), architecture))
     if not scored:
         raise failure
-    return replace(
-        max(scored, key=lambda pair: pair[0])[1], is_guess=is_custom or bool(named and not _model_class(named))
-    )
+    most = max(score for score, _ in scored)
+    best, *alike = (architecture for score, architecture in scored if score == most)
+    is_guess = is_custom or bool(named and not _model_class(named))
+    return replace(best, is_guess=is_guess, alike=[one.name for one in alike])
 
 
 def _score(model: Any, architecture: Architecture, shapes: dict[str, Shape]) -> tuple[int, ...]:
@@ -93,9 +94,19 @@ def _loading(model: Any, shapes: dict[str, Shape]) -> Trace:
     return trace_loading(model, shapes, model.state_dict(), model.get_parameter)
 
 
-def _saving(model: Any) -> Trace:
+def _saving(model: Any, base: dict[str, Shape]) -> Trace:
+    """Other programs know a published model by the names in its files, which may be older than the usual ones."""
+    usual = trace_saving(model)
+    if others := base.keys() - usual.recorded.outputs.keys():
+        with suppress(Exception):  # Not every conversion can be undone.
+            as_base = trace_saving(model, after=_loading(model, base))
+            if len(base.keys() - as_base.recorded.outputs.keys()) < len(others):
+                return _checked(model, as_base)
+    return _checked(model, usual)
+
+
+def _checked(model: Any, saving: Trace) -> Trace:
     """For a few types, transformers saves what it does not load again. Nobody is served by such files."""
-    saving = trace_saving(model)
     back = _loading(model, saving.output_shapes()).output_shapes()
     if lost := [name for name, tensor in model.state_dict().items() if back.get(name) != tensor.shape]:
         raise UnsupportedError(f"from_pretrained would not find {some_of(lost, 3)} in what save_pretrained writes")

@@ -26,6 +26,8 @@ class Trace:
         self.recorded = Rearrangement(list(shapes))
         # By position.
         self.shapes = list(shapes.values())
+        # Those of transformers' conversions that a load has made use of.
+        self.conversions: list[Any] = []
 
     def output_shapes(self) -> dict[str, Shape]:
         return {name: self.shapes[at] for name, at in self.recorded.outputs.items()}
@@ -139,10 +141,14 @@ def is_stored_as_it_is(model: Any) -> bool:
     return all(type(one).__name__ == "PrefixChange" for one in get_model_conversion_mapping(model, add_legacy=False))
 
 
-def trace_saving(model: Any) -> Trace:
-    """From all of the model's tensors to those of `save_pretrained`, were it to leave none out."""
+def trace_saving(model: Any, after: Trace | None = None) -> Trace:
+    """From all of the model's tensors to those of `save_pretrained`, were it to leave none out.
+
+    A model undoes the conversions of the load that it comes `after`, and a new one undoes its type's usual ones.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
+    model._weight_conversions = after.conversions if after else None
     trace = Trace({name: tuple(tensor.shape) for name, tensor in model.state_dict().items()})
     # One layer's experts at a time, since a large model's come to 100,000 tensors.
     groups: dict[str, dict[str, _Traced]] = {}
@@ -181,6 +187,7 @@ def trace_loading(
             trace.recorded.outputs.setdefault(target, at)
         elif target in live:
             gathered.setdefault(target, []).append((name, pattern, at))
+    trace.conversions = [one for one in transforms if getattr(one, "_was_used", True)]
     unsharded = SimpleNamespace(get_parameter=parameter, config=model.config)
     for target, sources in gathered.items():
         converter = deepcopy(by_pattern[sources[0][1]])

@@ -39,6 +39,8 @@ class Architecture(Struct):
     float32: dict[str, list[str]] = {}
     # The config names a class or code of its own, so this is only the nearest of transformers' own models.
     is_guess: bool = False
+    # The config names no class, and these fit the tensors just as well.
+    alike: list[str] = []
     # waypost describes this model itself, and this built-in spec, if any, stacks its experts.
     is_built_in: bool = False
     spec: str | None = None
@@ -65,18 +67,23 @@ class Architecture(Struct):
         others = (self.base_prefix + name, name.removeprefix(self.base_prefix))
         return next((other for other in others if other in self.shapes), name)
 
-    def wrapper_prefix(self, names: Iterable[str]) -> str:
+    def wrapper_prefix(self, names: Collection[str]) -> str:
         """What the names begin with if a module holds the model as an attribute."""
         known = {*self.shapes, *(name.removeprefix(self.base_prefix) for name in self.shapes)}
-        counts = Counter(name[:at] for name in names for at in _starts(name) if name[at:] in known)
-        most = max(counts.values(), default=0)
-        shortest, *others = sorted((prefix for prefix, count in counts.items() if count == most), key=len) or [""]
-        if others := [prefix for prefix in others if not prefix.startswith(shortest)]:
+
+        def likeliest(among: Iterable[str]) -> tuple[str, int]:
+            counts = Counter(name[:at] for name in among for at in _starts(name) if name[at:] in known)
+            return max(counts.items(), key=lambda item: (item[1], -len(item[0])), default=("", 0))
+
+        prefix, most = likeliest(names)
+        other, count = likeliest(name for name in names if not name.startswith(prefix))
+        # A student with adapters or fewer layers has only some of the names that its teacher has.
+        if count and (count == most or count > max(most / 16, 4)):
             raise MismatchError(
-                f"there is a {self.name} under both {shortest} and {others[0]}; choose one, as with "
-                f"--set prefix={shortest}"
+                f"there is a {self.name} under both {prefix} and {other or 'no prefix'}; choose one, as with "
+                f"--set prefix={prefix}"
             )
-        return shortest
+        return prefix
 
     def other_parts(self, names: Iterable[str]) -> list[str]:
         """Those of the unknown names that belong to a module which this model lacks, such as another task's head.

@@ -29,6 +29,7 @@ class Question(msgspec.Struct):
     config: str
     # The model's class, once it is known.
     architecture: str = ""
+    # The checkpoint's tensors or, for saving, those in the base's files.
     shapes: dict[str, Shape] = {}
 
 
@@ -84,7 +85,7 @@ class _Answerer:
         # A program that has torch anyway is likely to ask again, and can spare the memory.
         seconds = 10 if "torch" in sys.modules else 1
         offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
-        environment = os.environ | offline | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | offline | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         command = [sys.executable, "-P", "-m", "waypost.architectures", str(seconds)]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
@@ -101,10 +102,11 @@ def ask_architecture(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> 
     return answer.architecture
 
 
-def ask_way(config: Mapping[str, Any], name: str, stored: Mapping[str, Shape] | None = None) -> Rearrangement:
-    """How the class `name` loads tensors of the `stored` shapes or, without those, how it saves its own."""
-    kind: Any = "saving" if stored is None else "loading"
-    answer = _answerer.ask(Question(kind, json_bytes(config).decode(), name, dict(stored or {})))
+def ask_way(
+    kind: Literal["loading", "saving"], config: Mapping[str, Any], name: str, stored: Mapping[str, Shape]
+) -> Rearrangement:
+    """How the class `name` loads tensors of the `stored` shapes, or how it saves its own after loading those."""
+    answer = _answerer.ask(Question(kind, json_bytes(config).decode(), name, dict(stored)))
     if answer.rearrangement is None:
         raise UnsupportedError(f"a {name} cannot be converted: {answer.failure}")
     return answer.rearrangement

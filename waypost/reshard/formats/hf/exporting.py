@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from waypost.errors import MismatchError, UnsupportedError, UsageError, WaypostError, some_of
 from waypost.reshard.files.side_files import CONFIG_FILE, quantisation_of
-from waypost.reshard.formats.hf.asking import NotDescribedError, ask_way
+from waypost.reshard.formats.hf.asking import NotDescribedError, ask_architecture, ask_way
 from waypost.reshard.formats.hf.names import (
     apply_spec,
     architecture_of,
@@ -25,16 +25,17 @@ from waypost.reshard.formats.hf.names import (
 from waypost.reshard.model.architecture import Architecture
 from waypost.reshard.model.arithmetic import look_same, replicated
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.families import Config, count_in
+from waypost.reshard.model.families import Config, class_in, count_in
 from waypost.reshard.model.hf_config import naming_advice
 from waypost.reshard.model.tensors import Tensor
 
 _PREFIX, _LEAVE_OUT = "prefix", "leave_out"
+_LIKE_ADAPTER = re.compile(r"(?<![a-z])([ld]ora|ia3|adapter|prompt|prefix)", re.IGNORECASE)
 _FAMILY_SPECS = ("experts", "mixtral")
 
 
-def stored_weights(contents: Contents, config: Config, settings: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors for the files. `contents` is left with the live model's names, for the report."""
+def stored_model(contents: Contents, config: Config, settings: Mapping[str, Any]) -> tuple[dict[str, Tensor], Config]:
+    """The tensors for the files, and their config. `contents` is left with the live model's names, for the report."""
     contents.parameters |= {_PREFIX, _LEAVE_OUT}
     if (pattern := settings.get(_LEAVE_OUT)) is not None:
         patterns = list(map(str, pattern)) if isinstance(pattern, list | tuple) else str(pattern).split(",")
@@ -42,23 +43,57 @@ def stored_weights(contents: Contents, config: Config, settings: Mapping[str, An
             raise UsageError(f"{_LEAVE_OUT}={pattern} matches no name, such as {next(iter(contents.model))}")
         leave_out(contents, names, f"{_LEAVE_OUT} names it")
     if (prefix := settings.get(_PREFIX)) is not None:
-        _unwrap(contents, f"{str(prefix).removesuffix('.')}.")
+        _unwrap(contents, f"{str(prefix).removesuffix('.')}.", is_chosen=True)
     if not config:
-        return contents.weights
+        return contents.weights, config
     if quantisation_of(contents) is not None and contents.base_weights():
         # Only the quantiser knows what its tensors are, so files of the same kind are the better guide.
         with suppress(MismatchError):
-            return _tried(contents, _as_in_base)
+            return _tried(contents, _as_in_base), config
     try:
         architecture = architecture_of(contents, config)
     except NotDescribedError as error:
-        return _without_model(contents, str(error))
+        return _without_model(contents, str(error)), config
     try:
-        return _under_a_prefix(contents, config, architecture)
+        return _under_a_prefix(contents, config, architecture), config
     except MismatchError as error:
-        if not architecture.is_guess:
+        if architecture.is_guess:
+            why = f"its class is not transformers' own, and as a {architecture.name}, {error}"
+            return _without_model(contents, why), config
+        if (exported := _with_another_head(contents, config, architecture)) is None:
             raise
-        return _without_model(contents, f"its class is not transformers' own, and as a {architecture.name}, {error}")
+        return exported
+
+
+def _with_another_head(
+    contents: Contents, config: Config, named: Architecture
+) -> tuple[dict[str, Tensor], Config] | None:
+    """A model that `from_pretrained` gave another head has a config that still names the base's class.
+
+    The other class must have more of the tensors, so that a model which has lost its head is not taken for a bare one.
+    """
+    prefix = named.wrapper_prefix(contents.model)
+    own = {prefix + name for name in named.shapes} & contents.model.keys()
+    if not class_in(config) or own == contents.model.keys():
+        return None
+    try:
+        other = ask_architecture({**config, "architectures": None}, shapes_of(contents.weights))
+        prefix = other.wrapper_prefix(contents.model)
+        if not own < {name for name in contents.model if name.startswith(prefix)}:
+            return None
+        config = {**config, "architectures": [other.name]}
+        stored = _tried(contents, partial(_as_saved, config, other, prefix))
+    except WaypostError:
+        return None
+    # That head is also a classifier of one label, whose config has too many.
+    if other.alike or other.name.endswith("ForMultipleChoice"):
+        raise MismatchError(
+            f"{contents.url} is not the {named.name} that its config names, and may be a "
+            f"{' or a '.join([other.name, *other.alike])}; give --config the model's own, with its class under "
+            "architectures"
+        )
+    contents.note(f"the weights are those of a {other.name}, so {CONFIG_FILE} names that in place of {named.name}")
+    return stored, config
 
 
 def _tried(contents: Contents, export: Callable[[Contents], dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -79,12 +114,17 @@ def _without_model(contents: Contents, why: str) -> dict[str, Tensor]:
     )
 
 
-def _unwrap(contents: Contents, prefix: str) -> None:
+def _unwrap(contents: Contents, prefix: str, *, is_chosen: bool = False) -> None:
     if not prefix:
         return
     if not any(name.startswith(prefix) for name in contents.model):
         raise UsageError(f"no name in {contents.url} begins with {prefix}; one is {next(iter(contents.model))}")
     outside = [name for name in contents.model if not name.startswith(prefix)]
+    if not is_chosen and (adapters := list(filter(_LIKE_ADAPTER.search, outside))):
+        raise MismatchError(
+            f"{contents.url} has what looks like an adapter beside the model: {some_of(adapters, 3)}. Merge it first; "
+            f"if the model is whole without it, give --set {_PREFIX}={prefix[:-1]}"
+        )
     leave_out(contents, outside, f"it is no part of the model under {prefix[:-1]}")
     contents.model = {name.removeprefix(prefix): value for name, value in contents.model.items()}
     contents.note(f"the model is the one under {prefix[:-1]}, and its names are written without that")
@@ -119,7 +159,7 @@ def _as_saved(config: Config, architecture: Architecture, prefix: str, contents:
     omitted = {*_join_ties(contents, config, architecture), *architecture.unsaved}
     weights = {name: tensor for name, tensor in contents.weights.items() if name not in omitted}
     if not architecture.is_built_in:
-        saving = ask_way(config, architecture.name)
+        saving = ask_way("saving", config, architecture.name, shapes_of(contents.base_weights()))
         stored = saving.apply(weights)
         if not is_quantised:
             return stored

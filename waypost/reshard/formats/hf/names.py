@@ -37,13 +37,13 @@ def architecture_of(contents: Contents, config: Config) -> Architecture:
 def use_live_names(contents: Contents, options: ReadOptions, *, keeps_names: bool = False) -> None:
     """Give the weights in a Hugging Face folder the names that `from_pretrained` would.
 
-    With `keeps_names` or a spec, only the base model's prefix and the tied names are added.
+    With `keeps_names` or a spec, only the tied names are added, and the base model's prefix if that is all they lack.
     """
     config, keeps_names = contents.config, keeps_names or options.spec is not None
     if options.live is not None and not keeps_names and _fit_to_live_model(contents, options.live()):
         return
     # Codes must stay beside their scales.
-    keeps_names |= quantisation_of(contents) is not None
+    keeps_names |= (is_quantised := quantisation_of(contents) is not None)
     try:
         architecture = architecture_of(contents, config)
     except NotDescribedError as error:
@@ -52,7 +52,11 @@ def use_live_names(contents: Contents, options: ReadOptions, *, keeps_names: boo
         add_tied_head(contents)
         return
     complete(trial := copy_of(contents), architecture)
-    if not keeps_names and (contents.is_hf_model or architecture.missing(trial.model)):
+    if is_quantised or (keeps_names and architecture.missing(trial.model)):
+        # The prefix would go on only some of the names.
+        _drop_stale(trial := copy_of(contents), architecture)
+        add_tied_names(trial.model, architecture)
+    elif not keeps_names and (contents.is_hf_model or architecture.missing(trial.model)):
         with suppress(WaypostError) if architecture.is_guess else nullcontext():
             translate(trial := copy_of(contents), config, architecture)
     if architecture.is_guess and architecture.missing(trial.model):
@@ -73,7 +77,7 @@ def translate(contents: Contents, config: Config, architecture: Architecture) ->
     if not architecture.is_built_in:
         _drop_stale(contents, architecture)
         weights = contents.weights
-        _set_weights(contents, ask_way(config, architecture.name, shapes_of(weights)).apply(weights))
+        _set_weights(contents, ask_way("loading", config, architecture.name, shapes_of(weights)).apply(weights))
     elif architecture.spec and any(map(ONE_EXPERT.search, contents.model)):
         apply_spec(contents, architecture.spec, to_live=True)
     complete(contents, architecture)
@@ -129,6 +133,11 @@ def leave_out(contents: Contents, names: list[str], why: str) -> None:
         contents.leave_behind(some_of((f"{MODEL}/{name}" for name in names), 3), why)
 
 
+def _stack_of(name: str) -> str | None:
+    """The numbered list of layers that a tensor lies in."""
+    return found[1] if (found := re.match(r"(.*?)\.\d+\.", name)) else None
+
+
 def _fit_to_live_model(contents: Contents, live: LiveModel) -> bool:
     """The model that is being filled is the authority, whatever class the config names. False if it cannot tell."""
     architecture = live.architecture
@@ -141,14 +150,16 @@ def _fit_to_live_model(contents: Contents, live: LiveModel) -> bool:
         contents.model = as_it_is
         return False
     _drop_stale(contents, architecture)
-    _set_weights(contents, live.loading(shapes_of(contents.weights)).apply(contents.weights))
+    stored = contents.weights
+    _set_weights(contents, live.loading(shapes_of(stored)).apply(stored))
     complete(contents, architecture)
     if LM_HEAD in architecture.shapes and contents.config.get("tie_word_embeddings"):
         add_tied_head(contents)
     unknown = [name for name in contents.model if name not in architecture.shapes]
     # What looks like another task's head may be a weight that is missing, or one of a layer under its stored name.
     heads = [] if architecture.missing(contents.model) else architecture.other_parts(unknown)
-    apart = [name for name in heads if not re.search(r"\.\d+\.", name)]
+    stacks = {_stack_of(name) for name in stored.keys() - unknown} - {None}
+    apart = [name for name in heads if _stack_of(name) not in stacks]
     unused = ({*unknown} - {*architecture.unexpected(unknown)}) | {*apart}
     leave_out(contents, [name for name in unknown if name in unused], f"a {architecture.name} has no such part")
     contents.computed = [name for name in (*architecture.unsaved, *architecture.optional) if name not in contents.model]

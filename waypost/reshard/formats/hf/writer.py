@@ -8,9 +8,10 @@ from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedEr
 from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.output import Output, OutputFile, TensorSegment
 from waypost.reshard.files.side_files import CONFIG_FILE, json_bytes, quantisation_of
-from waypost.reshard.formats.hf.exporting import stored_weights
+from waypost.reshard.formats.hf.exporting import stored_model
 from waypost.reshard.formats.hf.shards import lay_out_shards
 from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.families import Config
 from waypost.reshard.model.hf_config import TORCHTITAN_EMBEDDING, naming_advice, with_sizes
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.pretrained import HOW_TO_RECORD
@@ -26,22 +27,17 @@ def write(contents: Contents, options: WriteOptions) -> Output:
 
     _keep_weights(contents)
     contents.replace_with(as_hf(contents, options.settings))
-    config, text = _config_of(contents)
-    weights = stored_weights(contents, config, options.settings)
+    given, text = _config_of(contents)
+    weights, config = stored_model(contents, given, options.settings)
     # A plain copy keeps whatever its config says.
     is_copy = text is not None and contents.is_hf_model and not options.dtype
-    if (
-        config
-        and not is_copy
-        and not quantisation_of(contents)
-        and (updated := _with_dtype(config, contents)) != config
-    ):
-        config, text = updated, None
+    if config and not is_copy and not quantisation_of(contents):
+        config = _with_dtype(config, contents)
     files, closing = lay_out_shards(weights, options.shard_bytes, contents)
     others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
     files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
     if config or text:
-        closing.append((CONFIG_FILE, text or json_bytes(config)))
+        closing.append((CONFIG_FILE, text if text and config == given else json_bytes(config)))
     return Output.closed_by(files, closing, others)
 
 
@@ -92,7 +88,7 @@ def _compare(config: dict[str, Any], made: dict[str, Any], contents: Contents) -
             contents.note(f"{differs}; the file's is kept")
 
 
-def _with_dtype(config: dict[str, Any], contents: Contents) -> dict[str, Any]:
+def _with_dtype(config: Config, contents: Contents) -> Config:
     """The config with the weights' dtype, since `from_pretrained` casts the weights to the config's."""
     counts: Counter[str] = Counter()
     for tensor in contents.weights.values():
@@ -106,4 +102,4 @@ def _with_dtype(config: dict[str, Any], contents: Contents) -> dict[str, Any]:
         return level | inner | {key: dtype for key in ("dtype", "torch_dtype") if level.get(key) is not None}
 
     is_made = CONFIG_FILE not in contents.side_files
-    return updated(config) | ({"dtype": dtype} if is_made else {})
+    return updated(dict(config)) | ({"dtype": dtype} if is_made else {})
