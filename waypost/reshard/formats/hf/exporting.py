@@ -207,7 +207,8 @@ def _refuse_misfit(contents: Contents, what: str, model: Architecture, missing: 
         is_all_wrong = len(missing) > len(model.shapes) / 2
         advice = naming_advice(contents.model) if is_all_wrong else None
         besides = f", and has {some_of(extra, 3)}" if extra else ""
-        refuse(f"it lacks {some_of(missing, 3)}{besides}; {advice or 'give --config that of the very model'}")
+        advice = advice or "give --config that of the very model, with its class under architectures"
+        refuse(f"it lacks {some_of(missing, 3)}{besides}; {advice}")
     for fault in model.misshapen(shapes_of(contents.weights)):
         vocabulary = count_in(contents.config.get("text_config") or contents.config, "vocab_size")
         if f"should have [{vocabulary}" in fault and re.search("embed|wte|shared|head", fault):
