@@ -12,15 +12,17 @@ import waypost
 from tests.ranks import run_ranks
 from tests.reshard.cases import assert_same_bits, contents_of, tensors_of
 from tests.reshard.hf_cases import assert_loads_as, tiny
-from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError
+from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, UsageError
 
 EVEN = {"a": (8, 4), "b": (4, 12), "c": (8, 8), "d": (12, 4)}
 # Some ranks get a short shard of these, or an empty one.
 UNEVEN = {"a": (7, 5), "b": (1, 9), "c": (5, 2), "d": (2, 1), "e": (6, 6, 3)}
+ODD = {"a": (8, 4), "b": (5, 2), "c": (23, 2)}
 # The mesh, the placements and the shapes. Every state also has tensors that each rank holds whole.
 LAYOUTS = {
     "fsdp": ((4,), [Shard(0)], UNEVEN),
     "even": ((4,), [Shard(0)], EVEN),
+    "odd": ((4,), [Shard(0)], ODD),
     "fsdp and tp": ((2, 2), [Shard(0), Shard(1)], UNEVEN),
     "cut twice": ((2, 2), [Shard(0), Shard(0)], UNEVEN),
     "hsdp": ((2, 2), [Replicate(), Shard(0)], EVEN),
@@ -88,14 +90,24 @@ def test_any_one_lost_file_is_refused(saves, tmp_path, name):
 
 def test_a_lost_last_rank_of_even_shards_shows_by_the_count_or_the_config(saves, tmp_path):
     folder = copy_without(saves / "llama/sharded", tmp_path, "shard-00004-*")
-    assert any("do not record that no later rank" in note for note in contents_of(folder).notes)
+    assert any("no later rank's are lost" in note for note in contents_of(folder).notes)
+    with pytest.raises(UsageError, match="may not be whole"):
+        waypost.convert(folder, tmp_path / "out", to="safetensors")
     with pytest.raises(CorruptError, match="has 3 of the ranks' files, and --set files says 4"):
         contents_of(folder, settings={"files": 4})
     with pytest.raises(MismatchError, match="the last rank's files are missing"):
         waypost.convert(folder, tmp_path / "out", to="safetensors", config=saves / "config")
     with pytest.raises(MismatchError, match="shape"):
         waypost.load(folder, into={"model": tiny("llama", vocab_size=64)})
-    assert contents_of(saves / "llama/sharded", settings={"files": 4}).notes == []
+    assert waypost.convert(saves / "llama/sharded", tmp_path / "out", to="dcp", settings={"files": 4}).notes == []
+
+
+def test_a_short_shard_shows_that_its_rank_is_the_last(saves, tmp_path):
+    assert waypost.convert(saves / "odd", tmp_path / "out", to="dcp").notes == []
+    assert_same_bits(waypost.load(tmp_path / "out")["model"], state_of(ODD) | plain())
+    # Of 5 rows, three ranks would hold what the first three of four do.
+    with pytest.raises(UsageError, match="may not be whole"):
+        waypost.convert(copy_without(saves / "odd", tmp_path, "shard-00004-*"), tmp_path / "short", to="dcp")
 
 
 def test_with_a_config_it_is_a_hugging_face_model(saves, tmp_path):

@@ -64,6 +64,8 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
     source_options = replace(source_options, of_rank_zero=target.of_rank_zero, of_any_rank=target.of_any_rank)
     source_options = replace(source_options, dtype=target_options.dtype)
     contents, folder, reverse = read_source(request.source, source_options, may_reverse=target_options.spec is None)
+    if contents.unconfirmed:
+        raise UsageError(f"{contents.url} may not be whole: {contents.unconfirmed}")
     config = _config_folder(source_options, contents)
     target.prepare(contents, replace(source_options, spec=None) if reverse else source_options)
     widen_fp8(contents, source_options)  # a run's own config is known only now

@@ -101,6 +101,8 @@ class Contents:
     stock_files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     # The reader's own record of how the source was sharded, for the writer of the same format.
     source_layout: object = None
+    # Why some of the source may be lost although nothing shows it. It can be read, with this remark, but not converted.
+    unconfirmed: str | None = None
     notes: list[str] = field(default_factory=list)
     left_behind: list[LeftBehind] = field(default_factory=list)
     # What only waypost's own forms record.

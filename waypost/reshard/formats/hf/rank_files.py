@@ -1,11 +1,13 @@
 """The files that the ranks write with DCP's `HuggingFaceStorageWriter(save_distributed=True)`, before consolidation.
 
 Each header has the offsets of its shards, but neither the full shapes nor the number of ranks. So a lost last rank
-leaves no gap, and torch's own reader then returns tensors that are too short. `_signs_of_loss` looks for other signs.
+leaves no gap, and torch's own reader then returns tensors that are too short. Unless an uneven tensor, the model's
+config or the user rules that out, the contents are `unconfirmed`, and no conversion takes them.
 """
 
 import re
 from collections.abc import Iterator, Mapping
+from math import ceil
 from typing import NamedTuple
 
 import msgspec
@@ -85,10 +87,11 @@ def join_rank_files(folder: Folder, files: list[str], contents: Contents, option
                 f"{folder.url} seems to have lost a file: {sign}; gather the files of every rank. If the save wrote "
                 f"no other file, say how many it wrote with --set {_SETTING}=N"
             )
-        contents.note(
-            f"the files are of {max(rank for rank, _, _ in numbers.values())} rank(s), and do not record that no later "
-            f"rank wrote any; the model's config, or --set {_SETTING}=N for the number that were written, checks that"
-        )
+        if not _shows_last_rank(shards, ranks := max(rank for rank, _, _ in numbers.values())):
+            contents.unconfirmed = (
+                f"the files are of {ranks} rank(s), and nothing in them shows that no later rank's are lost; give the "
+                f"model's config with --config, or say how many files the save wrote with --set {_SETTING}=N"
+            )
     elif type(written) is not int:
         raise UsageError(f"{_SETTING} must be the number of files that the ranks wrote, not {written!r}")
     elif written != len(files):
@@ -102,6 +105,7 @@ def check_sizes(contents: Contents, options: ReadOptions) -> None:
         try:
             if not (architecture := architecture_of(contents, contents.config)).is_guess and options.live is None:
                 check_fit(contents, contents.config, architecture)
+                contents.unconfirmed = None
         except NotDescribedError:
             return
         except MismatchError as error:
@@ -127,6 +131,19 @@ def _joined(name: str, shards: list[_Shard], where: str) -> Tensor:
         return join(first.dtype, shape, [(shard.offset, shard.tensor) for shard in shards], name[:200])
     except MismatchError as error:
         raise CorruptError(f"{where} lacks a rank's file, or has some of another save: {error}") from None
+
+
+def _shows_last_rank(shards: Mapping[str, list[_Shard]], ranks: int) -> bool:
+    """Whether the rows are cut as by a 1-D mesh of `ranks`, and some tensor's as by no larger one."""
+    cut = [held for held in shards.values() if held[1:]]
+    if any(any(shard.offset[1:]) for held in cut for shard in held):
+        return False
+    for held in cut:
+        rows = [shard.tensor.shape[0] for shard in sorted(held, key=lambda shard: shard.rank) if shard.tensor.shape]
+        # Each rank gets ceil(rows / ranks) until they run out, so a short shard is the tensor's end.
+        if len(rows) == ranks and rows[-1] < rows[0] == ceil(sum(rows) / ranks) > ceil(sum(rows) / (ranks + 1)):
+            return True
+    return False
 
 
 def _signs_of_loss(shards: Mapping[str, list[_Shard]], parts: int) -> Iterator[str]:

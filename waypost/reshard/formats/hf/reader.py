@@ -36,5 +36,7 @@ def read(source: SourceLocation, options: ReadOptions, read_state: StateReader =
         apply_spec(contents, known.spec, to_live=True)
     if shards.are_of_ranks:
         check_sizes(contents, options)
+        if contents.unconfirmed and options.live is None:
+            contents.note(contents.unconfirmed)
     leave_unread(contents, folder, [*shards.files, shards.index_file, *taken])
     return contents
