@@ -41,6 +41,11 @@ def test_real_checkpoints(folder):
             assert group.options[option] == truths[0][option]
 
 
+def test_files_that_need_not_be_opened_are_not_left_behind(tmp_path):
+    waypost.convert(copy_of("ds_zero2_bf16", tmp_path), tmp_path / "universal", to="deepspeed")
+    assert waypost.convert(tmp_path / "universal", tmp_path / "out", to="sharded").left_behind == []
+
+
 def test_a_step_is_chosen_by_its_tag(tmp_path):
     tag = copy_of("ds_zero1_fp32", tmp_path)
     rewrite(

@@ -25,9 +25,22 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     tag = TagFolder(layout.find_tag(source.folder, options.step))
     with layout.well_formed(tag.folder.url):
         contents = _DeepSpeedReader(tag, options).read()
+    _stamp_copies(tag, contents)
     if unread := sorted(tag.unread):
         contents.leave_behind(some_of(unread, 4), "the ranks of this checkpoint do not refer to it")
     return contents
+
+
+def _stamp_copies(tag: TagFolder, contents: Contents) -> None:
+    """A file that only repeats others is not opened. Its stamp keeps it from counting as left behind."""
+    for name in {*tag.folder.names()} - tag.unread - {layout.UNIVERSAL_FOLDER}:
+        tag.folder.size(name)
+    if tag.is_universal:
+        zero, master = tag.folder.sub(layout.UNIVERSAL_FOLDER), f"{unpartitioned.MASTER_FILE}.pt"
+        trained = {name for optimizer in contents.optimizers.values() for name in optimizer.slots}
+        for folder in map(zero.sub, (contents.model.keys() - trained) & {*zero.names()}):
+            if master in folder.names():
+                folder.size(master)
 
 
 class _DeepSpeedReader:
