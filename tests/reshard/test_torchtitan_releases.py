@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import waypost
 from tests.reshard import torchtitan_cases as cases
-from tests.reshard.cases import tensors_of
+from tests.reshard.cases import contents_of, tensors_of
 from tests.reshard.hf_cases import TOKENS, loaded, tiny
 from tests.reshard.torchtitan_cases import assert_close, options_for
 from waypost.errors import MismatchError, SpecError, UnsupportedError, UsageError
@@ -116,6 +116,7 @@ def test_the_moments_of_experts_that_only_the_optimizer_fuses(root, tmp_path):
     fused = saved["optimizer.state.layers.1.moe.routed_experts.inner_experts.w13.exp_avg"]
     found = tensors_of(source, **options_for("moe"))["optimizer/model.layers.1.mlp.experts.gate_up_proj/exp_avg"]
     assert torch.equal(found, torch.cat(fused.unbind(2), 1))
+    assert not any("do not all fit" in note for note in contents_of(source, **options_for("moe")).notes)
 
 
 @pytest.mark.parametrize("name", ["llama", "moe"])
@@ -194,6 +195,13 @@ def test_masters_become_the_weights_and_an_unused_parameter_gets_fresh_state(tmp
     assert not found["optimizer.state.lm_head.weight.exp_avg_sq"].any()
     assert found["optimizer.param_groups.norm.weight.initial_lr"] == 0.25
     assert (found["train_state.step"], found["lr_scheduler.last_epoch"]) == (1, 1)
+
+
+def test_a_model_that_has_lost_its_head_is_refused(tmp_path):
+    (model := tiny("llama")).config.save_pretrained(tmp_path / "config")
+    torch.save(model.model.state_dict(prefix="model."), tmp_path / "body.pt")
+    with pytest.raises(MismatchError, match=r"has no lm_head\.weight"):
+        waypost.convert(tmp_path / "body.pt", tmp_path / "no", to="torchtitan", config=tmp_path / "config")
 
 
 def test_what_torchtitan_could_not_load_is_refused(tmp_path):

@@ -41,6 +41,8 @@ def read_with(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> Co
     values.require()
     for key, optimizer in contents.optimizers.items():
         _split_fused_state(optimizer, contents.weights, values, f"{key} in {contents.url}")
+        if contents.model.keys() >= {*optimizer.names}:  # as they did not when the files were read
+            contents.notes[:] = [note for note in contents.notes if not note.startswith(f"{key} calls its parameters")]
     whole = from_stored(spec, contents, settings)
     # The keys of experts are null for a dense model.
     whole.generated_config = {key: value for key, value in whole.generated_config.items() if value is not None}

@@ -50,6 +50,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         _check_optimizer(contents)
         _take_masters(contents, options)
     stored = to_stored(spec, contents, settings)
+    if options.spec is None and f"{settings['head']}.weight" not in stored.model:
+        raise MismatchError(f"{contents.url} has no lm_head.weight, and its config does not tie that to the embedding")
     if contents.optimizers:
         # The model of 0.3 saves its wqkv as three tensors, and the optimizer does not.
         is_fused = release == "0.3" and settings.get("fuse_qkv", True)
