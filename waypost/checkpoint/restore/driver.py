@@ -258,7 +258,7 @@ class StateRestore(RestoreDriver):
         ranks = [summary.value for summary in dict.fromkeys(summaries)]
         used = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(rank.used, np.uint8) for rank in ranks]))
         unused = [entry for entry, bit in zip(self.result.reader.entries.values(), used, strict=False) if not bit]
-        if self.result.is_foreign and all(TRAINER_STATE not in rank.keys for rank in ranks):
+        if self.result.origin.startswith("Trainer,") and all(TRAINER_STATE not in rank.keys for rank in ranks):
             # It is the log of transformers' own Trainer, which no other loop needs in order to go on.
             unused = [entry for entry in unused if entry.path[0] != TRAINER_STATE]
         left_out: set[str] = set()

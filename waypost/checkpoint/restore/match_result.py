@@ -38,8 +38,9 @@ class MatchResult:
         self.view = reader.view(rank if self._same_size else 0)
         self.root = tree_of(self.view.entries.values())
         self.used: set[str] = set()
-        # Another framework saved it, and it is read in place or has been converted.
-        self.is_foreign = isinstance(reader, ForeignReader) or "converted from" in reader.manifest.producer
+        # The format that is read in place or was converted, such as "Trainer, .bin". Empty if a run saved it.
+        converted_from = reader.manifest.producer.get("converted from", "")
+        self.origin = reader.contents.format if isinstance(reader, ForeignReader) else converted_from
         self.missing: list[str] = []
         # Keys that were added to the program after the run began. They are kept although the checkpoint lacks them.
         self.gained: set[str] = set()

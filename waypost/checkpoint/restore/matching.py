@@ -189,11 +189,11 @@ class Matcher:
         builds: dict[str, Build] = {}
         in_place = context._replace(template=False)
         named = list(zip(statefuls.plain_names(module, state), state.items(), strict=True))
-        # safetensors keeps only one name of a tie, and nothing in such a file tells the others.
-        filled = {id(value) for name, (_, value) in named if name in node.children} if self.result.is_foreign else ()
+        # safetensors keeps only one name of a tie, and so does any format that such a file is converted to.
+        filled = own & {id(value) for name, (_, value) in named if name in node.children} if self.result.origin else ()
         for name, (key, value) in named:
             child, path = node.children.get(name), (*node.path, name)
-            if child is None and id(value) in filled and id(value) in own:
+            if child is None and id(value) in filled:
                 continue
             if id(value) in own and not _is_resized(module, key, value, child):
                 if child is not None and not (

@@ -136,6 +136,12 @@ class StateFolder:
                 }
         return None
 
+    def known_arguments(self) -> dict[str, Any]:
+        """Empty if their file is lost or damaged, which need not keep the state from being read."""
+        with suppress(CorruptError):
+            return self.arguments() or {}
+        return {}
+
     def trainer_ranks(self, arguments: dict[str, Any]) -> int:
         """With `save_on_each_node`, or in a folder that is not whole, the generators' files do not tell."""
         state = arguments.get("distributed_state")

@@ -6,10 +6,9 @@ and then `model_1` and so on.
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
-from waypost.errors import CorruptError, NotFoundError, did_you_mean, some_of
+from waypost.errors import NotFoundError, did_you_mean, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.side_files import CONFIG_FILE, adapter_folders_in, find_config, side_files_in
@@ -60,6 +59,7 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     patterns = re.compile("|".join([*_OBJECTS.values(), _GENERATORS]))
     small = [name for name in names if patterns.fullmatch(name) or name in (STATE_FILE, *_SETTINGS)]
     contents = _read_models_and_optimizers(folder, small, is_trainer, options)
+    # A restore goes by this beginning when it passes over the Trainer's log.
     contents.format = f"{'Trainer' if is_trainer else 'Accelerate'}, {contents.format}"
     _read_objects(contents, folder)
     if is_trainer:
@@ -195,11 +195,7 @@ def _read_progress(contents: Contents, folder: StateFolder) -> None:
         state = folder.files.json(STATE_FILE)
         contents.rest[TRAINER_STATE] = sanitize(state, (TRAINER_STATE,), contents)
         contents.step = step_in(state) if contents.step is None else contents.step
-    arguments = None
-    # The arguments only confirm the number of ranks, so a damaged file need not keep the state from being read.
-    with suppress(CorruptError):
-        arguments = folder.arguments()
-    ranks = min(folder.trainer_ranks(arguments or {}), 1 << 20)
+    ranks = min(folder.trainer_ranks(folder.known_arguments()), 1 << 20)
     read_generators(contents, folder.files, [trainer_file(rank, ranks) for rank in range(ranks)], TRAINER_KEYS)
 
 
