@@ -155,12 +155,25 @@ def test_a_folder_that_is_not_whole(trained, tmp_path):
         waypost.open(without("__1_0.distcp"))
     with pytest.raises(waypost.UnsupportedError, match="has no optimizer"):
         waypost.convert(without("optimizer_0"), tmp_path / "out", to="trainer")
+    with pytest.raises(waypost.UnsupportedError, match="has no scheduler"):
+        waypost.convert(without("scheduler.pt"), tmp_path / "out", to="trainer")
     (without("rng_state_1.pth") / "notes.txt").write_text("mine")
     left = dict(contents_of(tmp_path / "copy").left_behind)
     assert "rng_state_1.pth" in left["the random generators"] and "notes.txt" in left
     with pytest.raises(waypost.NotFoundError, match="several checkpoints"):
         waypost.open(trained[0] / "fsdp_sharded")
     assert waypost.open(trained[0] / "fsdp_sharded", step=2).step == 2
+
+
+def test_a_programs_own_trainer_state_is_not_passed_over(tmp_path):
+    model = nn.Linear(2, 2)
+    torch.save({"model": model.state_dict(), "trainer_state": {"epoch": 3}, "step": 1}, tmp_path / "own.pt")
+    waypost.convert(tmp_path / "own.pt", tmp_path / "run", to="sharded")
+    with (
+        waypost.Checkpointer(tmp_path / "run", {"model": model}, memory=False) as ckpt,
+        pytest.raises(waypost.MismatchError, match="not in the state: trainer_state"),
+    ):
+        ckpt.restore()
 
 
 def adapted(base):
@@ -227,19 +240,35 @@ def frozen(part):
     return model
 
 
+def from_the_top(model):
+    """Two groups with the shapes of the Trainer's, whose layers come in another order."""
+    inner = model.model
+    parts = inner.embed_tokens, *reversed(inner.layers), inner.norm, model.lm_head
+    parameters = list(nn.ModuleList(parts).parameters())
+    groups = [{"params": [one for one in parameters if one.dim() == axes]} for axes in (2, 1)]
+    return torch.optim.AdamW(groups, lr=5e-5, weight_decay=0)
+
+
 def _named_by_groups(rank, top):
     cases = {
         "tied, and all of one shape": (bert, {}, True),
         "factored": (llama, {"optim": "adafactor"}, True),
         "frozen embedding": (lambda: frozen("model.embed_tokens"), {}, True),
         "one of two layers frozen": (lambda: frozen("model.layers.1"), {}, False),
+        "the script's own": (partial(llama, num_hidden_layers=2), {}, False),
+        "of another release": (bert, {}, False),
     }
     for name, (make, arguments, is_certain) in cases.items():
         args = transformers.TrainingArguments(str(top / name), use_cpu=True, max_steps=2, **arguments)
         data = [dict.fromkeys(["input_ids", "labels"], torch.arange(6) + at) for at in range(16)]
-        trainer = transformers.Trainer(make(), args, train_dataset=data)
+        model = make()
+        optimizer = from_the_top(model) if name == "the script's own" else None
+        trainer = transformers.Trainer(model, args, train_dataset=data, optimizers=(optimizer, None))
         trainer.train()
         folder = top / name / "checkpoint-2"
+        if name == "of another release":
+            config = json.loads((folder / "config.json").read_text()) | {"transformers_version": "5.0.0"}
+            (folder / "config.json").write_text(json.dumps(config))
         if not is_certain:
             with pytest.raises(waypost.UsageError, match="--parameter-names"):
                 waypost.convert(folder, top / "out", to="sharded")

@@ -44,7 +44,7 @@ def read_optimizers(
     for key, state in saved.items():
         given = options.names_for(key)
         is_unnamed = key in numbered and not (given or options.by_position or options.spec)
-        if is_trainer and is_unnamed and (given := names_in_trainers_groups(state, contents)):
+        if is_trainer and is_unnamed and (given := names_in_trainers_groups(state, contents, folder.known_arguments())):
             contents.note(f"{key} numbers its parameters; they are named by the Trainer's two groups and the shapes")
         if key == OPTIMIZER and is_adapter_alone(contents.model):
             take_live_names(contents, bare_names(saved_names(state) or given or ()).values())

@@ -69,6 +69,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         files.append(torch_file(trainer_file(rank, len(generators)), states))
     if OPTIMIZER not in contents.state_keys():
         raise UnsupportedError(f"{contents.url} has no {OPTIMIZER}; --to hf writes the model alone")
+    if layout != "deepspeed" and "scheduler" not in contents.rest:
+        raise UnsupportedError(f"{contents.url} has no scheduler, without which the Trainer skips the optimizer too")
     if layout == "plain":
         files.append(torch_file("optimizer.pt", state_of(contents, OPTIMIZER)))
     elif layout == "deepspeed":

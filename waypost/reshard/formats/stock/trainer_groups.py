@@ -2,11 +2,13 @@
 
 The Trainer makes two groups, with and without weight decay, and each has the model's order. The files keep neither
 that order nor which parameters were frozen, so names are given only if the shapes leave a single way to place them.
+A script's own optimizer may have any order, so the groups must also have the options that the Trainer would give them.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 from waypost.errors import UnsupportedError
@@ -23,15 +25,15 @@ from waypost.universal_format.manifest import GROUPS_KEY
 NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)|(^|\.)(ln(_\w+|\d*)|\w+_ln|norm\d)\.", re.IGNORECASE)
 # Slots that have their parameter's shape. bitsandbytes calls its moment `state1`.
 _FULL_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "state1")
-# An earlier transformers may have registered a model's modules in another order than the installed one does.
-_FIRST_MAJOR = 5
 _MAX_LAYERS = 1000
 
 
-def names_in_trainers_groups(saved: Mapping[Any, Any], contents: Contents) -> list[str] | None:
+def names_in_trainers_groups(
+    saved: Mapping[Any, Any], contents: Contents, arguments: Mapping[str, Any]
+) -> list[str] | None:
     """The names of the parameters of the optimizer's `state_dict()`, group after group, if they are certain."""
     groups, state = saved[GROUPS_KEY], saved.get("state", {})
-    if len(groups) != 2 or groups[1].get("weight_decay") != 0:
+    if not _are_the_trainers(groups, arguments):
         return None
     shapes = [[_shape_in(state.get(number, {})) for number in group["params"]] for group in groups]
     if all(shape is None for group in shapes for shape in group):
@@ -40,18 +42,34 @@ def names_in_trainers_groups(saved: Mapping[Any, Any], contents: Contents) -> li
     exempt = {name: shape for name, shape in parameters.items() if NO_DECAY.search(name)}
     decayed = {name: shape for name, shape in parameters.items() if name not in exempt}
     # Shapes alone mostly decide. They do not where a parameter has no state yet, or is like one of the other group.
-    for candidates in ((parameters, parameters), (decayed, exempt)):
-        first, second = map(_only_placement, shapes, candidates)
-        if first is not None and second is not None and not {*first} & {*second}:
-            return first + second
+    for of_first, of_second in ((parameters, parameters), (decayed, exempt)):
+        if (first := _only_placement(shapes[0], of_first)) is not None:
+            taken = set(first)
+            others = {name: shape for name, shape in of_second.items() if name not in taken}
+            if (second := _only_placement(shapes[1], others)) is not None:
+                return first + second
     return None
+
+
+def _are_the_trainers(groups: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> bool:
+    """Whether these are the groups that the Trainer builds from its `TrainingArguments`."""
+    rate, is_fused = arguments.get("learning_rate"), arguments.get("optim") == "adamw_torch_fused"
+    return [group.get("weight_decay") for group in groups] == [arguments.get("weight_decay", "unknown"), 0] and all(
+        group.get("initial_lr", rate) == rate and bool(group.get("fused")) == is_fused for group in groups
+    )
+
+
+def _is_installed(release: object) -> bool:
+    """Another release of transformers may register a model's modules in another order."""
+    with suppress(metadata.PackageNotFoundError):
+        return str(release).split(".")[:2] == metadata.version("transformers").split(".")[:2]
+    return False
 
 
 def _parameters(contents: Contents) -> dict[str, Shape]:
     """The shapes of `named_parameters()`, in its order, without an adapter's base. Empty if no config tells."""
     weights, is_adapter = contents.weights, is_adapter_alone(contents.model)
     config = base_config(contents) if is_adapter else contents.config
-    major = str(config.get("transformers_version")).partition(".")[0]
     # An adapter may be on any of the base's layers.
     layers = range(min(count_in(config, "n_layer", "num_hidden_layers"), _MAX_LAYERS))
     names = (
@@ -60,7 +78,7 @@ def _parameters(contents: Contents) -> dict[str, Shape]:
         else weights
     )
     architecture = built_in_architecture(config, names)
-    if architecture is None and major.isdecimal() and int(major) >= _FIRST_MAJOR:
+    if architecture is None and _is_installed(config.get("transformers_version")):
         with suppress(UnsupportedError):
             architecture = ask_architecture(config, {} if is_adapter else shapes_of(weights))
     if architecture is None or architecture.is_guess or architecture.name != class_in(config):
