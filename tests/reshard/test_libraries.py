@@ -193,6 +193,42 @@ def test_further_tokenizers_and_templates_travel_and_all_else_is_named(tmp_path)
     assert left(report) == {f"base/{path}" for path in (*named, "model.safetensors")}
 
 
+def test_a_users_files_with_names_like_a_tokenizers_neither_travel_nor_are_replaced(tmp_path):
+    own = ["hf_tokens.txt", "wandb_config.json", "prompt_template.txt", "word_counts.json", "templates/page.html"]
+    own += ["speaker_data/1.wav", "tokenizer_corpus/1.txt", "tokenizer/corpus.txt"]
+    for folder in ("base", "out"):
+        llama().save_pretrained(tmp_path / folder)
+        for path in own:
+            (tmp_path / folder / path).parent.mkdir(exist_ok=True)
+            (tmp_path / folder / path).write_text(folder)
+    (tmp_path / "out/dict.txt").write_text("out")
+    report = waypost.convert(tmp_path / "base", tmp_path / "out", to="hf", overwrite=True)
+    assert left(report) == {path.partition("/")[0] for path in own}
+    assert {(tmp_path / "out" / path).read_text() for path in (*own, "dict.txt")} == {"out"}
+
+
+@pytest.mark.parametrize(
+    ("given", "replaced"),
+    [
+        (["preprocessor_config.json"], []),
+        (["processor_config.json"], ["preprocessor_config.json"]),
+        (["chat_template.jinja"], ["chat_template.json"]),
+        (["special_tokens_map.json"], []),
+        (["vocab.txt", "tokenizer_config.json"], ["tokenizer.json", "chat_template.jinja"]),
+    ],
+)
+def test_the_config_folder_replaces_only_the_parts_that_it_has(tmp_path, given, replaced):
+    own = ["tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"]
+    own += ["chat_template.jinja", "chat_template.json"]
+    for folder, names in (("source", own), ("given", given)):
+        llama().save_pretrained(tmp_path / folder)
+        for name in names:
+            (tmp_path / folder / name).write_text(folder)
+    waypost.convert(tmp_path / "source", tmp_path / "out", to="hf", config=tmp_path / "given")
+    found = {name: data for name, data in files_of(tmp_path / "out").items() if name in (*own, *given)}
+    assert found == {name: b"source" for name in own if name not in replaced} | dict.fromkeys(given, b"given")
+
+
 @pytest.mark.parametrize("kind", ["run", "zarr", "dcp", "inside"])
 def test_the_command_says_that_nothing_is_left_behind_only_if_that_is_so(tmp_path, kind):
     def convert():

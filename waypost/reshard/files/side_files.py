@@ -40,21 +40,35 @@ _FP8 = "fp8"
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # What torchao, ComfyUI and quanto put in a header to describe quantised tensors.
 _QUANTISER_KEYS = {"tensor_names": "torchao", "_quantization_metadata": "ComfyUI", "quantization_map_base64": "quanto"}
-# A side file is data of one of these kinds, and its name has a word that says what it is for.
-_DATA = r"[\w.-]+\.(json|txt|model(\.v\d+)?|spm|jinja|codes|tiktoken|tokenizer|vocab|bpe)"
-_PROCESSOR_WORDS = {
-    *("tokenizer", "tokens", "vocab", "merges", "template", "processor", "preprocessor", "normalizer", "alphabet"),
-    *("spm", "spiece", "sentencepiece", "bpe", "tiktoken", "tekken", "dict", "emoji", "byte", "word", "speaker"),
-}
-_FOLDER_WORDS = {"tokenizer", "processor", "extractor", "templates", "speaker"}
+# Side files go by the names that loaders ask for. A looser rule would take a user's hf_tokens.txt or wandb_config.json.
+_VOCABULARY = (
+    r"(tokenizer(\.\d+)*|vocab|tekken)\.json|(merges|vocab)\.txt|[\w-]+\.tiktoken|(source|target)\.spm"
+    r"|tokenizer\.model(\.v\d+)?|(spiece|spm(_char)?|sentencepiece(\.bpe)?|tiktoken)\.model"
+)
+_TOKENIZER = rf"{_VOCABULARY}|(tokenizer_config|added_tokens|special_tokens_map|normalizer)\.json"
+_PROCESSOR = r"((video_pre|pre)?processor|audio_tokenizer)_config\.json"
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_TOKENIZER_TEMPLATE = rf"chat_template\.jinja|{_TEMPLATES_FOLDER}/.*"
+_TEMPLATE = rf"{_TOKENIZER_TEMPLATE}|chat_template\.json"
+_SETTINGS = (
+    r"((generation|sentence_\w+|quant|quantize|hf_quant)_)?config\.json|(config_sentence_transformers|modules)\.json"
+)
+# What only the tokenizer or processor of a few models asks for, such as the voices of Bark and Qwen2.5-Omni.
+_OF_FEW_MODELS = (
+    r"((entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation)|byte_maps|emoji|alphabet)\.json"
+    r"|dict\.txt|bpe\.codes|prophetnet\.tokenizer|speaker_embeddings_path\.json|spk_dict\.pt"
+)
+_PART_FOLDER = r"(\w+_)?(tokenizer|processor|feature_extractor)"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# Folders of speech models that are read whole, each with the side file that tells of it.
+_SPEECH_FOLDERS = {"language_model": "alphabet.json", "speaker_embeddings": "speaker_embeddings_path.json"}
 _MAX_DEPTH = 3
-# The files that a loader takes unasked, so that an old one would change a new model.
-_LOADED = (
-    r"(generation_|(audio_)?tokenizer_|(video_pre|pre)?processor_|sentence_\w+_)?config(_sentence_transformers)?\.json"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken|modules)\.json"
-    r"|(safetensors_metadata|base_tensors)\.json"
-    r"|tokenizer\.model(\.v\d+)?|(spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm|(merges|vocab)\.txt"
-    r"|chat_template\.(jinja|json)|[\w-]+\.tiktoken"
+# Files of two sets do not fit together, so a set with a file of the first pattern replaces all those of the second.
+_REPLACED_TOGETHER = (
+    (_VOCABULARY, _TOKENIZER),
+    (_PROCESSOR, _PROCESSOR),
+    (_TEMPLATE, _TEMPLATE),
+    (r"tokenizer_config\.json", _TOKENIZER_TEMPLATE),  # It may hold a template, which such a file would override.
 )
 _CONFIG_KEYS = ("config", "model_args", "hparams", "hyper_parameters", "params", "args")
 
@@ -91,9 +105,9 @@ def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, bes
 def with_files(
     contents: Contents, files: Mapping[str, Tensor], preferred: Mapping[str, Tensor], whose: str
 ) -> dict[str, Tensor]:
-    """Two sets of side files as one. A tokenizer is replaced whole, since the files of two do not fit together."""
-    has_processor = any(map(is_processor_file, preferred))
-    kept = {name: data for name, data in files.items() if not (has_processor and is_processor_file(name))}
+    """Two sets of side files as one."""
+    replaced = [group for sign, group in _REPLACED_TOGETHER if any(re.fullmatch(sign, name) for name in preferred)]
+    kept = {name: data for name, data in files.items() if not any(re.fullmatch(group, name) for group in replaced)}
     joined = kept | dict(preferred)
     if lost := [name for name, data in files.items() if not _is_same(data, joined.get(name))]:
         contents.leave_behind(some_of(lost, len(lost)), f"{whose} has its own")
@@ -117,9 +131,14 @@ def library_of(config: Mapping[str, Any]) -> str | None:
 
 def side_files_in(folder: Folder) -> dict[str, Tensor]:
     """The side files of a model's folder, by their paths in it."""
-    paths = [name for name in folder.names() if is_side_file(name) and not _is_local_folder(folder, name)]
-    for name in side_folders_in(folder):
-        paths += _files_under(folder, name)
+    names = folder.names()
+    whole = {_TEMPLATES_FOLDER, *modules_of(folder).values()}
+    whole |= {name for name, sign in _SPEECH_FOLDERS.items() if sign in names}
+    paths = [name for name in names if is_side_file(name) and not _is_local_folder(folder, name)]
+    for name in names:
+        if (name in whole or re.fullmatch(_PART_FOLDER, name)) and name.isprintable() and is_folder(folder, name):
+            found = _files_under(folder, name)
+            paths += found if name in whole else filter(_is_of_a_part, found)
     return {path: _bytes_of(folder, path) for path in paths}
 
 
@@ -151,12 +170,10 @@ def adapter_configs_in(folder: Folder) -> dict[str, Tensor]:
     return {path: _bytes_of(folder, path) for path in paths}
 
 
-def side_folders_in(folder: Folder) -> list[str]:
-    """The subfolders that a loader reads: further tokenizers and templates, and sentence-transformers' modules."""
-    names = folder.names()
-    listed = {*modules_of(folder).values(), *(["language_model"] if "alphabet.json" in names else [])}
-    found = (name for name in names if name in listed or (_FOLDER_WORDS & _words(name) and "." not in name))
-    return [name for name in found if name.isprintable() and is_folder(folder, name)]
+def _is_of_a_part(path: str) -> bool:
+    """Whether a loader reads this file in a further tokenizer's folder. An audio tokenizer has weights."""
+    name = path.partition("/")[2]
+    return is_side_file(name) or name in _WEIGHT_FILES
 
 
 def modules_of(folder: Folder) -> dict[str, str]:
@@ -192,26 +209,19 @@ def _is_local_folder(folder: Folder, name: str) -> bool:
     return "://" not in folder.url and os.path.isdir(folder.describe(name))
 
 
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[^a-z]+", name.lower()))
-
-
 def is_side_file(name: str) -> bool:
-    if name == "spk_dict.pt":  # Qwen2.5-Omni's voices, without which it does not load.
-        return True
-    if not re.fullmatch(_DATA, name) or name == ADAPTER_CONFIG_FILE:
-        return False
-    return name == MODULES_FILE or bool(_words(name) & {"config", *_PROCESSOR_WORDS})
+    return is_processor_file(name) or bool(re.fullmatch(_SETTINGS, name))
 
 
 def is_processor_file(path: str) -> bool:
     """Whether a side file belongs to the tokenizer or the processor."""
-    top, slash, _ = path.partition("/")
-    return bool(_words(top) & _FOLDER_WORDS if slash else re.fullmatch(_DATA, top) and _words(top) & _PROCESSOR_WORDS)
+    folders = "|".join((_PART_FOLDER, *_SPEECH_FOLDERS))
+    return bool(re.fullmatch(f"{_TOKENIZER}|{_PROCESSOR}|{_TEMPLATE}|{_OF_FEW_MODELS}|({folders})/.*", path))
 
 
 def is_loaded_unasked(name: str) -> bool:
-    return bool(re.fullmatch(_LOADED, name)) or name in _QUANTISER_FILES
+    """Whether an old file of this name would change a new model that is written beside it."""
+    return name in (METADATA_FILE, BASE_FILE) or (is_side_file(name) and not re.fullmatch(_OF_FEW_MODELS, name))
 
 
 def checked_file_name(name: Any) -> str:
