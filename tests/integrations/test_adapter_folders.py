@@ -29,6 +29,7 @@ from tests.integrations.test_export_models import (
     loaded,
     mixtral,
     on_disk,
+    save,
     small_slabs,  # noqa: F401
     tied,
     trained,
@@ -254,6 +255,78 @@ def test_a_base_in_fp8_is_merged_only_once_it_is_widened(tmp_path, config):
         convert()
     convert(dtype="float32")
     assert_merged(tmp_path, merged_by_peft(tmp_path, transformers.LlamaForCausalLM))
+
+
+@pytest.mark.parametrize("source", ["saved", "run"])
+def test_a_wider_dtype_keeps_the_bits_of_the_update(tmp_path, source):
+    save(tmp_path, saved(tmp_path, lambda: tied().bfloat16(), modules_to_save=["norm"]))
+    waypost.convert(tmp_path / source, tmp_path / "out", to="hf", dtype="float32")
+    truth = merged_by_peft(tmp_path, transformers.LlamaForCausalLM, dtype=torch.float32)
+    assert assert_merged(tmp_path, truth).config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_base_in_packed_integers_is_refused(tmp_path, method):
+    saved(tmp_path)
+    weights = load_file(file := tmp_path / "base/model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        rows, columns = weights.pop(name).shape
+        weights[name.replace("weight", "qweight")] = torch.zeros(columns // 8, rows, dtype=torch.int32)
+        weights[name.replace("weight", "scales")] = torch.ones(1, rows)
+    save_file(weights, file)
+    edit(tmp_path / "base/config.json", quantization_config={"quant_method": method, "bits": 4})
+    with pytest.raises(waypost.UnsupportedError, match=f"quantised with {method}"):
+        waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (lambda: nn.MultiheadAttention(8, 2), "MultiheadAttention"),
+        (lambda: nn.Conv2d(4, 4, 3, groups=2), "convolution with groups"),
+        (lambda: nn.Conv2d(4, 4, 3, groups=4), "convolution with groups"),
+    ],
+)
+def test_a_layer_that_is_not_merged_is_refused_by_name(tmp_path, make, why):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text('{"_class_name": "Own", "_diffusers_version": "0"}')
+    save_file((base := nn.ModuleDict({"layer": make()})).state_dict(), tmp_path / "base/model.safetensors")
+    with_lora(base, target_modules=["layer"]).save_pretrained(tmp_path / "saved")
+    with pytest.raises(waypost.UnsupportedError, match=f"{why}.*--to peft"):
+        waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf", config=tmp_path / "base")
+
+
+def test_square_experts_that_could_go_either_way_round_are_refused(tmp_path):
+    saved(tmp_path, square_experts, target_modules=["q_proj"], target_parameters=["gate_up_proj"])
+    with pytest.raises(waypost.UnsupportedError, match="the shapes do not show"):
+        waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+
+
+@pytest.mark.parametrize("lost", ["v_proj", "model.norm"])
+def test_an_adapter_that_lacks_what_its_settings_train_is_refused(tmp_path, lost):
+    saved(tmp_path, modules_to_save=["model.norm"])
+    file = tmp_path / "saved/adapter_model.safetensors"
+    save_file({key: one for key, one in load_file(file).items() if lost not in key}, file)
+    with pytest.raises(waypost.MismatchError, match=f"no adapter for .*{lost}"):
+        waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+
+
+def test_a_classifier_needs_no_adapter_on_the_head_that_it_replaces(tmp_path):
+    llama(pad_token_id=1).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    model = with_lora(base, task_type="SEQ_CLS", target_modules=["q_proj", "lm_head"])
+    model.save_pretrained(tmp_path / "saved")
+    waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+    assert_merged(tmp_path, model)
+
+
+def test_the_resized_head_of_a_masked_language_model_goes_with_its_adapter(tmp_path):
+    (base := on_disk(tmp_path, bert())).resize_token_embeddings(70)
+    (model := with_lora(base)).save_pretrained(tmp_path / "saved")
+    (tmp_path / "saved/adapter_model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "run.pt")
+    waypost.convert(tmp_path / "run.pt", tmp_path / "adapter", to="peft", config=tmp_path / "saved")
+    assert_as_peft_saves(model, tmp_path)
 
 
 def test_a_prompt_with_a_classifier_is_written_as_peft_does(tmp_path):

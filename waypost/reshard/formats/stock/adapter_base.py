@@ -35,7 +35,7 @@ from waypost.reshard.formats.stock.adapter_settings import (
     unmergeable,
 )
 from waypost.reshard.formats.stock.adapter_updates import adapted_modules, merge_record
-from waypost.reshard.formats.stock.merging import apply_merge, dequantise_base, refuse_merge
+from waypost.reshard.formats.stock.merging import apply_merge, prepare_base, refuse_merge
 from waypost.reshard.model.arithmetic import FLOATS, cast, look_same, replicated
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.options import ReadOptions
@@ -44,7 +44,7 @@ from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.storage import open_storage
 
 EMBEDDING = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$"
-HEAD = r"(^|\.)(lm_head|embed_out)\.weight$"
+HEAD = r"(^|\.)(lm_head|embed_out|(predictions|lm_head)\.decoder)\.weight$"
 _CLASSIFIER = r"(classifier|score|qa_outputs)(\.out_proj)?\.weight"
 _NUMBER = re.compile(r"\.\d+(?=\.|$)")
 _QUANTISATION = "quantization_config"
@@ -104,8 +104,8 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
             refuse_merge(contents, f"init_lora_weights={settings['init_lora_weights']!r:.40} has changed the base too")
         model = _read_base(contents, folder, modules, options)
     model |= own
-    _check_layers(contents, model, modules, settings)
-    dequantise_base(contents, model)
+    _check_complete(contents, model, saved, settings)
+    prepare_base(contents, model, options.dtype)
     if is_whole:
         _join_copies(contents, model)
     tied, before = Contents("", "", model).ties(), dict(model)
@@ -214,19 +214,28 @@ def _read_base(contents: Contents, folder: Folder, modules: list[str], options: 
     raise MismatchError(f"{folder.url} is not the base of {contents.url}: it has no {some_of(fewest, 3)}")
 
 
-def _check_layers(contents: Contents, model: dict[str, Any], modules: list[str], settings: Settings) -> None:
-    """Refuse an adapter that lacks a layer which its settings adapt, as when it is given a deeper base."""
-    if settings.get("layers_to_transform") not in (None, []) or settings.get("exclude_modules"):
-        return
-    kinds, adapted = {_NUMBER.sub(".", module) for module in modules}, {*modules}
-    # Some published files have a further layer for speculative decoding, which the model does not build.
+def _check_complete(contents: Contents, model: dict[str, Any], saved: dict[str, Any], settings: Settings) -> None:
+    """Refuse an adapter that lacks what its settings train, as when it is given a deeper base or another's config."""
+    adapted, targets = {*adapted_modules(saved)}, settings.get("target_modules")
+    kinds, trained = {_NUMBER.sub(".", module) for module in adapted}, {*map(plain_name, saved)}
+    # A base's files may have more than the model that was trained: a vision tower, another head, or a further layer
+    # for speculative decoding. So a layer counts only if others like it are adapted, or if its target has none at all.
     beyond = f".layers.{contents.config.get('num_hidden_layers')}."
-    others = (module for name in model if (module := name.removesuffix(".weight")) not in adapted)
-    alike = (module for module in others if _NUMBER.sub(".", module) in kinds and beyond not in module)
-    lacking = [module for module in alike if is_targeted(module, settings.get("target_modules"))]
-    if lacking := [module for module in lacking if not _is_saved_whole(f"{module}.weight", settings)]:
+    idle = [end for end in targets if not any(is_named(one, [end]) for one in adapted)] if type(targets) is list else []
+    is_selective = settings.get("layers_to_transform") not in (None, []) or settings.get("exclude_modules")
+
+    def is_lacking(name: str, module: str) -> bool:
+        is_other_head = re.search(HEAD, name) and str(settings.get("task_type")) in _TASKS
+        if _is_saved_whole(name, settings) or is_other_head:
+            return not (name in trained or is_other_head or settings.get("ensure_weight_tying"))
+        is_expected = _NUMBER.sub(".", module) in kinds or is_named(module, idle)
+        return is_expected and not is_selective and module not in adapted and is_targeted(module, targets)
+
+    names = (name for name in model if name.endswith(".weight") and beyond not in name)
+    if lacking := [module for name in names if is_lacking(name, module := name.removesuffix(".weight"))]:
         raise MismatchError(
-            f"{contents.url} has no adapter for {some_of(lacking, 3)}, which its base has; check --config"
+            f"{contents.url} has no adapter for {some_of(lacking, 3)}, which its base has and its settings train; "
+            "check --config"
         )
 
 

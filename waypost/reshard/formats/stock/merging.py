@@ -66,16 +66,21 @@ def apply_merge(model: dict[str, Any], saved: dict[str, Any], record: MergeRecor
     return used
 
 
-def dequantise_base(contents: Contents, model: dict[str, Any]) -> None:
+def prepare_base(contents: Contents, model: dict[str, Any], asked: str | None) -> None:
+    """Make floats of the base's weights, in which a sum loses nothing that the dtype `asked` for could hold."""
     if (method := quantisation_of(contents)) not in (None, "bitsandbytes"):
         widen = "widen it with --dtype bfloat16, or " if method == "fp8" else ""
         raise UnsupportedError(
             f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; {widen}"
             "convert --to peft, and merge that into the base as it was before it was quantised"
         )
-    dtype = config_file_of(contents).get("dtype")
+    dtype = asked or config_file_of(contents).get("dtype")
     if quantised := dequantise(model, dtype if dtype in ("bfloat16", "float16") else "float32"):
         drop_quantisation(contents, quantised)
+    widened: dict[int, Tensor] = {}
+    for name, one in model.items() if asked else ():
+        if isinstance(one, Tensor) and one.dtype in ("bfloat16", "float16") and one.dtype != asked:
+            model[name] = widened.setdefault(id(one), cast(one, "float32", name))
 
 
 def drop_quantisation(contents: Contents, names: list[str]) -> None:

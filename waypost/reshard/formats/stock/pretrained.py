@@ -14,7 +14,7 @@ from waypost.reshard.files.side_files import (
 )
 from waypost.reshard.formats.stock.adapter_base import merge_into_base
 from waypost.reshard.formats.stock.adapter_records import record_adapters
-from waypost.reshard.formats.stock.merging import dequantise_base, drop_quantisation, merged
+from waypost.reshard.formats.stock.merging import drop_quantisation, merged, prepare_base
 from waypost.reshard.formats.stock.sentence_modules import take_modules
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.dequantising import dequantise_subclasses
@@ -89,7 +89,7 @@ def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
         record = merge_into_base(contents, record, options)
     model = dict(contents.model)
     if record.merge is not None:
-        dequantise_base(contents, model)
+        prepare_base(contents, model, options.dtype)
         model = merged(model, record.merge, contents)
     if record == ModelRecord():
         return
