@@ -79,7 +79,7 @@ def _with_another_head(
     try:
         other = ask_architecture({**config, "architectures": None}, shapes_of(contents.weights))
         prefix = other.wrapper_prefix(contents.model)
-        if not own < {name for name in contents.model if name.startswith(prefix)}:
+        if other.name == named.name or not own < {name for name in contents.model if name.startswith(prefix)}:
             return None
         config = {**config, "architectures": [other.name]}
         stored = _tried(contents, partial(_as_saved, config, other, prefix))
