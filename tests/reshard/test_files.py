@@ -249,6 +249,24 @@ def test_a_flipped_byte_is_caught(tmp_path, at):
     assert (as_torch(read(path, crc=False)) != weight).sum() == 1
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 2, 1, 0), (1, 3, 0, 2)])
+def test_the_crcs_of_parts_are_joined_as_they_are_read(tmp_path, order):
+    weight = torch.randn(100, 1000)
+    path = saved(tmp_path, weight)
+
+    def read_in_parts():
+        parts = read(path).split(0, [25] * 4)
+        for at in order:
+            parts[at].read()
+
+    read_in_parts()
+    data = bytearray(path.read_bytes())
+    data[data.index(weight.numpy().tobytes()) + 150_000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(CorruptError, match="CRC"):
+        read_in_parts()
+
+
 def test_a_repacked_archive_is_read_or_explained(tmp_path):
     state = {"w": torch.randn(300)}
     for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -3,6 +3,7 @@
 import re
 import threading
 import uuid
+from collections.abc import Iterator
 from enum import IntEnum
 from time import monotonic
 from typing import Any
@@ -96,11 +97,11 @@ class Journal:
                 "run one conversion to a target at a time"
             )
 
-    def batches(self) -> list[tuple[dict[str, str], dict[int, TaskResult]]]:
+    def batches(self) -> Iterator[tuple[dict[str, str], dict[int, TaskResult]]]:
         """The recorded task results, each batch with the upload tokens of the files that it wrote to."""
         names = [name for name in self._storage.list(self._folder) if re.fullmatch(r"done-\w+\.json", name)]
         found = (self._read(name, _ResultBatch) for name in names)
-        return [(one.tokens, one.done) for one in found if one and one.nonce == self.state.nonce]
+        return ((one.tokens, one.done) for one in found if one and one.nonce == self.state.nonce)
 
     def record(self, number: int, done: TaskResult, tokens: dict[str, str]) -> None:
         with self._lock:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from msgspec import msgpack
+
 from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
 from waypost.reshard.execute.destination import OutputDestination
 from waypost.reshard.execute.journal import ConversionStage, Journal
@@ -16,6 +18,7 @@ from waypost.universal_format.storage.base import PartStorage
 
 _SMALL_FILE_THREADS = 8
 _STOP_SECONDS = 2.0
+_QUEUED_TASKS = 4096
 
 # Runs the tasks of these numbers, each with `run.dependency_results`, and passes each result to `run.record_result`.
 Executor = Callable[["ConversionRun", Sequence[int]], None]
@@ -27,7 +30,8 @@ def thread_executor(threads: int) -> Executor:
         run.record_result(number, run.tasks[number].run(context, run.dependency_results(number)))
 
     def execute(run: "ConversionRun", numbers: Sequence[int]) -> None:
-        in_parallel((partial(run_task, run, number) for number in numbers), threads)
+        for at in range(0, len(numbers), _QUEUED_TASKS):
+            in_parallel((partial(run_task, run, number) for number in numbers[at : at + _QUEUED_TASKS]), threads)
 
     return execute
 
@@ -42,7 +46,8 @@ class ConversionRun:
         # The bytes written so far, and how many of them an earlier run wrote.
         self.bytes_done = self.bytes_resumed = 0
         self.tokens: dict[str, str] = {}
-        self._done: dict[int, TaskResult] = {}
+        # The results are kept encoded, which takes a fifth of the memory.
+        self._done: dict[int, bytes] = {}
         # The sizes of the files that are written in parts and have yet to be completed.
         in_parts = set(map(_file_in_parts, self.tasks))
         self._in_parts = {file.path: file.nbytes for file in output.files if file.path in in_parts}
@@ -51,10 +56,13 @@ class ConversionRun:
         self.staging: PartStorage
 
     def dependency_results(self, number: int) -> list[TaskResult]:
-        return [self._done[other] for other in self.tasks[number].depends_on]
+        return list(map(self._result_of, self.tasks[number].depends_on))
+
+    def _result_of(self, number: int) -> TaskResult:
+        return msgpack.decode(self._done[number], type=TaskResult)
 
     def record_result(self, number: int, done: TaskResult) -> None:
-        self._done[number] = done
+        self._done[number] = msgpack.encode(done)
         self.bytes_done += self.tasks[number].nbytes
         path = _file_in_parts(self.tasks[number])
         self.journal.record(number, done, {path: self.tokens[path]} if path else {})
@@ -136,13 +144,13 @@ class ConversionRun:
             self.destination.prepare(journal, self.output)
         self.staging = staging = self.destination.staging(journal.state)
         earlier = {path: token for path, token in journal.state.tokens.items() if path in self._in_parts}
-        recorded = {
-            number: done
+        self._done = {
+            number: msgpack.encode(done)
             for tokens, batch in journal.batches()
             for number, done in batch.items()
             if (path := _file_in_parts(self.tasks[number])) is None or tokens.get(path) == earlier.get(path, "")
         }
-        lacking = {_file_in_parts(task) for number, task in enumerate(self.tasks) if number not in recorded}
+        lacking = {_file_in_parts(task) for number, task in enumerate(self.tasks) if number not in self._done}
         self.tokens = {path: token for path, token in earlier.items() if staging.takes_parts(path, token)}
         # A single file that is written in place may be the old one, even if it has the right size.
         may_be_old = journal.state.in_place and self.output.single_file
@@ -150,17 +158,18 @@ class ConversionRun:
             if self._is_there(path, self._in_parts[path]):
                 self.tokens[path] = earlier[path]
                 del self._in_parts[path]
-        self._done = {number: done for number, done in recorded.items() if self._is_still_written(number, done)}
+        self._done = {number: done for number, done in self._done.items() if self._is_still_written(number)}
         self.bytes_done = self.bytes_resumed = sum(self.tasks[number].nbytes for number in self._done)
         fresh = [path for path in self._in_parts if path not in self.tokens]
         begin = (partial(staging.begin_parts, path, self._in_parts[path]) for path in fresh)
         self.tokens |= zip(fresh, in_parallel(begin, _SMALL_FILE_THREADS), strict=True)
         journal.update(stage=ConversionStage.WRITING, tokens=self.tokens)
 
-    def _is_still_written(self, number: int, done: TaskResult) -> bool:
+    def _is_still_written(self, number: int) -> bool:
         """Whether what an earlier run wrote is still there."""
-        path = _file_in_parts(self.tasks[number])
-        return path in self.tokens if path else all(self._is_there(*file) for file in done.files.items())
+        if path := _file_in_parts(self.tasks[number]):
+            return path in self.tokens
+        return all(self._is_there(*file) for file in self._result_of(number).files.items())
 
     def _is_there(self, path: str, nbytes: int) -> bool:
         return self.staging.exists(path) and self.staging.size(path) == nbytes
@@ -168,11 +177,11 @@ class ConversionRun:
     def _complete(self) -> None:
         """Complete the uploads and write the closing files, with the files that mark a whole checkpoint last."""
         staging = self.staging
-        closing = self.output.closing(digests_of(self.tasks, self._done))
+        closing = self.output.closing(digests_of(self.tasks, map(self._result_of, range(len(self.tasks)))))
         receipts: dict[str, list[object]] = {path: [] for path in self.tokens}
         for number, task in enumerate(self.tasks):
             if path := _file_in_parts(task):
-                receipts[path].append(self._done[number].receipt)
+                receipts[path].append(self._result_of(number).receipt)
         self.journal.flush()
         self.journal.check_owner()
         self.check_target()  # files that have appeared there meanwhile must not be replaced
@@ -186,7 +195,11 @@ class ConversionRun:
         self.destination.remove_temp_files(staging, self.tokens)
         for path, data in markers:
             staging.write(path, memoryview(data))
-        written = [*self.tokens, *(path for done in self._done.values() for path in done.files), *dict(closing)]
+        written = [
+            *self.tokens,
+            *(path for number in self._done for path in self._result_of(number).files),
+            *dict(closing),
+        ]
         self.destination.record_staged(self.journal, written, last)
 
 

@@ -48,11 +48,15 @@ class TaskContext(NamedTuple):
 
 
 class Task(ABC):
-    nbytes: int
+    __slots__ = ()
     # The numbers of the tasks whose results this one needs.
     depends_on: Sequence[int] = ()
     # Tasks run wave after wave, and depend only on tasks of earlier waves.
     wave = 0
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
 
     @abstractmethod
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult: ...
@@ -78,11 +82,25 @@ _buffer = _ThreadBuffer()
 class PartTask(Task):
     """Writes one byte range of a file, or all of a small file."""
 
+    # A terabyte has some hundred thousand parts, so each keeps only what it cannot work out.
+    __slots__ = ("_step", "depends_on", "file", "is_whole", "number", "wave")
+
     def __init__(self, file: OutputFile, number: int, step: int, defer_completion: bool) -> None:
-        self.file, self.number = file, number
-        self.start, self.stop = number * step, min((number + 1) * step, file.nbytes)
-        self.nbytes, self.is_whole = self.stop - self.start, file.nbytes <= step and not defer_completion
-        self.segments = range(bisect_right(file.starts, self.start) - 1, bisect_left(file.starts, self.stop))
+        self.file, self.number, self._step, self.depends_on, self.wave = file, number, step, (), 0
+        self.is_whole = file.nbytes <= step and not defer_completion
+
+    @property
+    def start(self) -> int:
+        return self.number * self._step
+
+    @property
+    def nbytes(self) -> int:
+        return min(self._step, self.file.nbytes - self.start)
+
+    @property
+    def segments(self) -> range:
+        starts = self.file.starts
+        return range(bisect_right(starts, self.start) - 1, bisect_left(starts, self.start + self.nbytes))
 
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         memory = _buffer.of(self.nbytes)
@@ -132,7 +150,11 @@ class _BandTask(Task):
     """Reads one band of a tensor, and writes the chunk files that it encodes to."""
 
     def __init__(self, band: Band) -> None:
-        self.band, self.nbytes = band, band.box.volume * band.tensor.itemsize
+        self.band = band
+
+    @property
+    def nbytes(self) -> int:
+        return self.band.box.volume * self.band.tensor.itemsize
 
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         _, tensor, box, encode = self.band
@@ -170,14 +192,14 @@ def tasks_of(output: Output) -> list[Task]:
     return [*tasks, *(_VerifyTask(batch, last_wave) for batch in batches(sources, attrgetter("nbytes"), BATCH_BYTES))]
 
 
-def digests_of(tasks: Sequence[Task], done: Mapping[int, TaskResult]) -> Digests:
+def digests_of(tasks: Sequence[Task], results: Iterable[TaskResult]) -> Digests:
     blocks: dict[str, list[bytes]] = {}
     bands: dict[str, list[str]] = {}
-    for number, task in enumerate(tasks):
+    for task, done in zip(tasks, results, strict=True):
         if isinstance(task, PartTask):
-            blocks.setdefault(task.file.path, []).append(done[number].blocks)
+            blocks.setdefault(task.file.path, []).append(done.blocks)
         elif isinstance(task, _BandTask):
-            bands.setdefault(task.band.key, []).append(done[number].digest)
+            bands.setdefault(task.band.key, []).append(done.digest)
     return Digests({path: b"".join(parts) for path, parts in blocks.items()}, bands)
 
 

@@ -1,10 +1,11 @@
 """Lazy tensors that are read from files, each as a strided view of a range of bytes."""
 
 import os
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from operator import mul
 from typing import Any
 
@@ -26,6 +27,9 @@ _MIN_KEPT_CRC_BYTES = 64 << 10
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 2 << 20
 # Room for the header before a range whose start is not known yet. A longer one only costs another read.
 _HEADER_BYTES = 256
+# How many of a range's latest reads are searched for one that a new read continues.
+_RECENT_READS = 32
+_seen_lock = threading.Lock()
 
 
 class FileRange:
@@ -73,7 +77,20 @@ class FileRange:
         if (whole := buffer if len(buffer) == self.nbytes else self.source.in_memory(start, self.nbytes)) is not None:
             self._compare(crc32(whole))
         elif len(buffer) >= max(_MIN_KEPT_CRC_BYTES, seen.get(at, (0, 0))[0]):
-            seen[at] = len(buffer), crc32(buffer)
+            self._keep_crc(seen, at, len(buffer), crc32(buffer))
+
+    def _keep_crc(self, seen: dict[int, tuple[int, int]], at: int, nbytes: int, crc: int) -> None:
+        """Join a read's CRC with its neighbours', so that memory does not grow with the bytes that were read."""
+        with _seen_lock:
+            if after := seen.pop(at + nbytes, None):
+                nbytes, crc = nbytes + after[0], crc32_combine(crc, after[1], after[0])
+            for start, (size, before) in islice(reversed(seen.items()), _RECENT_READS):
+                if start + size == at:
+                    at, nbytes, crc = start, size + nbytes, crc32_combine(before, crc, nbytes)
+                    break
+            seen[at] = nbytes, crc
+        if nbytes == self.nbytes:
+            self._compare(crc)
 
     def read_rows(self, at: int, step: int, rows: Array) -> None:
         """Fill `rows` from ranges that start `step` apart. A local file is opened once, as that is most of the cost."""

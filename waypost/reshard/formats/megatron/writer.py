@@ -3,13 +3,13 @@
 import re
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError, UsageError
-from waypost.reshard.files.output import Output, OutputFile
+from waypost.reshard.files.output import Output, OutputFile, Segment
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.megatron import gpt, layout, modules, shapes
 from waypost.reshard.formats.megatron.gpt import built_in_spec, require_parameters
@@ -34,6 +34,7 @@ _SIZE_ARGS = (
     *("dense_layers", "hidden_size", "ffn_hidden_size", "num_experts", "moe_ffn_hidden_size"),
     *("moe_shared_expert_intermediate_size", *shapes.LATENT_ARGS),
 )
+_PIECE_BYTES = 4096
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
@@ -174,6 +175,7 @@ def _files(contents: Contents, ranks: Mapping[tuple[int, ...], Contents], values
     tp, pp, vp, ep = (values[axis] for axis in ("tp", "pp", "vp", "ep"))
     shared = {key: value for key, value in contents.rest.items() if not next(tensors_in(value), None)}
     files: list[OutputFile] = []
+    pieces: dict[bytes, bytes] = {}
     for coords in product(range(tp), range(pp), range(ep)):
         state, named = dict(shared if files else contents.rest), {}
         # Number the ranks as Megatron does, so that a reader can detect a file in the wrong folder.
@@ -187,8 +189,18 @@ def _files(contents: Contents, ranks: Mapping[tuple[int, ...], Contents], values
         if contents.optimizers:
             state[NAMED_OPTIMIZERS] = named
         path = f"{folder_of(contents)}/{layout.rank_folder(coords, pp, ep)}/{layout.RANK_FILE}"
-        files.append(OutputFile(path, torch_segments(state)))
+        files.append(OutputFile(path, list(_sharing(pieces, torch_segments(state)))))
     return files
+
+
+def _sharing(pieces: dict[bytes, bytes], segments: Iterable[Segment]) -> Iterator[Segment]:
+    """Keep equal bytes once. The pickles and headers of a stage's files differ only where they number the rank."""
+    for segment in segments:
+        if isinstance(segment, bytes):
+            cut = (segment[at : at + _PIECE_BYTES] for at in range(0, len(segment), _PIECE_BYTES))
+            yield from (pieces.setdefault(piece, piece) for piece in cut)
+        else:
+            yield segment
 
 
 def _with_extra_state(model: Mapping[str, Any], transformer_engine: bool) -> dict[str, Any]:
