@@ -482,6 +482,9 @@ def test_a_wrong_or_missing_base_is_refused(tmp_path):
                                 ("base", "saved", "give the adapter as the source")]:  # fmt: skip
         with pytest.raises(waypost.WaypostError, match=why):
             waypost.convert(tmp_path / source, tmp_path / "out", to="hf", config=tmp_path / config)
+    (tmp_path / "deep/model.safetensors").rename(tmp_path / "deep/consolidated.safetensors")
+    with pytest.raises(waypost.NotFoundError, match=r"deep has no model\.safetensors"):
+        waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf", config=tmp_path / "deep")
     edit(tmp_path / "saved/adapter_config.json", base_model_name_or_path="nobody/nothing")
     with pytest.raises(waypost.NotFoundError, match=r"nobody/nothing.*--config"):
         waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import waypost
 from tests.integrations.tiny_models import llama, tokenizer
 from waypost.cli.commands import app
-from waypost.reshard.files.side_files import is_processor_file
+from waypost.reshard.files.side_names import is_processor_file
 from waypost.reshard.formats.hf import precision
 
 DIFFUSERS = "diffusion_pytorch_model"

@@ -22,7 +22,8 @@ from waypost.errors import UsageError
 from waypost.integrations.files import as_tensor, read_folder
 from waypost.integrations.pretrained.adapters import describe_adapter, describe_merge
 from waypost.integrations.pretrained.modules import is_a, modules_in, without_wrappers
-from waypost.reshard.files.side_files import CONFIG_FILE, GENERATION_FILE, is_processor_file
+from waypost.reshard.files.side_files import CONFIG_FILE, GENERATION_FILE
+from waypost.reshard.files.side_names import is_processor_file
 from waypost.reshard.model.pretrained import (
     PRETRAINED,
     PROCESSOR_FOLDER,

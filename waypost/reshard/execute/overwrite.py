@@ -12,12 +12,14 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors
 from waypost.reshard.files.side_files import (
+    BASE_FILE,
+    METADATA_FILE,
     MODULES_FILE,
     adapter_configs_in,
-    is_loaded_unasked,
     modules_of,
     side_files_in,
 )
+from waypost.reshard.files.side_names import is_loaded_unasked
 from waypost.reshard.files.torch_reader import ZIP_MAGIC, is_legacy
 from waypost.reshard.formats.registry import DEEPSPEED, VERL, VERL_RANK_FILE, format_in, has_deepspeed_latest
 from waypost.reshard.formats.source import WEIGHTS, has_native_files
@@ -182,7 +184,7 @@ def _adapter_files(tree: "_FileTree", tops: list[str]) -> list[str]:
 def _side_files(tree: "_FileTree", at: str = "") -> list[str]:
     """The old side files that a loader would take along with new weights. Others may be the user's own, and stay."""
     names = tree.names(at.rstrip("/"))
-    paths = list(filter(is_loaded_unasked, names))
+    paths = [name for name in names if is_loaded_unasked(name) or name in (METADATA_FILE, BASE_FILE)]
     with suppress(CorruptError):
         folder = tree.folder(at.rstrip("/"))
         if names and at == f"{SIDE_FOLDER}/":  # The next conversion would carry all of these on.

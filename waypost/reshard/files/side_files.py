@@ -12,6 +12,14 @@ import numpy as np
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UnsupportedError, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, decode_json, folder_or_file
+from waypost.reshard.files.side_names import (
+    PART_FOLDER,
+    is_of_a_part,
+    is_processor_file,
+    is_side_file,
+    not_replaced,
+    whole_folders,
+)
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.dequantising import dequantise_fp8, fp8_codes_in, fp8_scales_in
 from waypost.reshard.model.hf_config import with_sizes
@@ -40,36 +48,7 @@ _FP8 = "fp8"
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # What torchao, ComfyUI and quanto put in a header to describe quantised tensors.
 _QUANTISER_KEYS = {"tensor_names": "torchao", "_quantization_metadata": "ComfyUI", "quantization_map_base64": "quanto"}
-# Side files go by the names that loaders ask for. A looser rule would take a user's hf_tokens.txt or wandb_config.json.
-_VOCABULARY = (
-    r"(tokenizer(\.\d+)*|vocab|tekken)\.json|(merges|vocab)\.txt|[\w-]+\.tiktoken|(source|target)\.spm"
-    r"|tokenizer\.model(\.v\d+)?|(spiece|spm(_char)?|sentencepiece(\.bpe)?|tiktoken)\.model"
-)
-_TOKENIZER = rf"{_VOCABULARY}|(tokenizer_config|added_tokens|special_tokens_map|normalizer)\.json"
-_PROCESSOR = r"((video_pre|pre)?processor|audio_tokenizer)_config\.json"
-_TEMPLATES_FOLDER = "additional_chat_templates"
-_TOKENIZER_TEMPLATE = rf"chat_template\.jinja|{_TEMPLATES_FOLDER}/.*"
-_TEMPLATE = rf"{_TOKENIZER_TEMPLATE}|chat_template\.json"
-_SETTINGS = (
-    r"((generation|sentence_\w+|quant|quantize|hf_quant)_)?config\.json|(config_sentence_transformers|modules)\.json"
-)
-# What only the tokenizer or processor of a few models asks for, such as the voices of Bark and Qwen2.5-Omni.
-_OF_FEW_MODELS = (
-    r"((entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation)|byte_maps|emoji|alphabet)\.json"
-    r"|dict\.txt|bpe\.codes|prophetnet\.tokenizer|speaker_embeddings_path\.json|spk_dict\.pt"
-)
-_PART_FOLDER = r"(\w+_)?(tokenizer|processor|feature_extractor)"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# Folders of speech models that are read whole, each with the side file that tells of it.
-_SPEECH_FOLDERS = {"language_model": "alphabet.json", "speaker_embeddings": "speaker_embeddings_path.json"}
 _MAX_DEPTH = 3
-# Files of two sets do not fit together, so a set with a file of the first pattern replaces all those of the second.
-_REPLACED_TOGETHER = (
-    (_VOCABULARY, _TOKENIZER),
-    (_PROCESSOR, _PROCESSOR),
-    (_TEMPLATE, _TEMPLATE),
-    (r"tokenizer_config\.json", _TOKENIZER_TEMPLATE),  # It may hold a template, which such a file would override.
-)
 _CONFIG_KEYS = ("config", "model_args", "hparams", "hyper_parameters", "params", "args")
 
 
@@ -87,7 +66,7 @@ def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, bes
         contents.side_files = side_files_in(home) | (adapter_configs_in(home) if home is not folder else {})
     if beside and _VERL_ADAPTER in folder.names():
         contents.side_files |= adapter_configs_in(folder.sub(_VERL_ADAPTER))
-    elif beside and _is_adapted(contents) and ADAPTER_CONFIG_FILE in folder.names():
+    elif beside and is_adapted(contents) and ADAPTER_CONFIG_FILE in folder.names():
         contents.side_files |= adapter_configs_in(folder)
     if beside and home is not folder and METADATA_FILE in home.names():
         contents.metadata = {key: str(value) for key, value in home.json(METADATA_FILE).items()}
@@ -106,8 +85,7 @@ def with_files(
     contents: Contents, files: Mapping[str, Tensor], preferred: Mapping[str, Tensor], whose: str
 ) -> dict[str, Tensor]:
     """Two sets of side files as one."""
-    replaced = [group for sign, group in _REPLACED_TOGETHER if any(re.fullmatch(sign, name) for name in preferred)]
-    kept = {name: data for name, data in files.items() if not any(re.fullmatch(group, name) for group in replaced)}
+    kept = {name: files[name] for name in not_replaced(files, preferred)}
     joined = kept | dict(preferred)
     if lost := [name for name, data in files.items() if not _is_same(data, joined.get(name))]:
         contents.leave_behind(some_of(lost, len(lost)), f"{whose} has its own")
@@ -132,13 +110,12 @@ def library_of(config: Mapping[str, Any]) -> str | None:
 def side_files_in(folder: Folder) -> dict[str, Tensor]:
     """The side files of a model's folder, by their paths in it."""
     names = folder.names()
-    whole = {_TEMPLATES_FOLDER, *modules_of(folder).values()}
-    whole |= {name for name, sign in _SPEECH_FOLDERS.items() if sign in names}
+    whole = {*whole_folders(names), *modules_of(folder).values()}
     paths = [name for name in names if is_side_file(name) and not _is_local_folder(folder, name)]
     for name in names:
-        if (name in whole or re.fullmatch(_PART_FOLDER, name)) and name.isprintable() and is_folder(folder, name):
+        if (name in whole or re.fullmatch(PART_FOLDER, name)) and name.isprintable() and is_folder(folder, name):
             found = _files_under(folder, name)
-            paths += found if name in whole else filter(_is_of_a_part, found)
+            paths += found if name in whole else filter(is_of_a_part, found)
     return {path: _bytes_of(folder, path) for path in paths}
 
 
@@ -154,7 +131,11 @@ def adapter_folders_in(folder: Folder) -> list[str]:
     return [name for name in names[:_MAX_ADAPTERS] if name.isprintable() and _is_adapter(folder.sub(name))]
 
 
-def _is_adapted(contents: Contents) -> bool:
+def without_adapter_configs(files: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {path: data for path, data in files.items() if not path.endswith(ADAPTER_CONFIG_FILE)}
+
+
+def is_adapted(contents: Contents) -> bool:
     return any(".base_layer." in name or ".lora_A." in name for name in contents.model)
 
 
@@ -168,12 +149,6 @@ def adapter_configs_in(folder: Folder) -> dict[str, Tensor]:
     paths = [ADAPTER_CONFIG_FILE] * (ADAPTER_CONFIG_FILE in folder.names())
     paths += [f"{name}/{ADAPTER_CONFIG_FILE}" for name in adapter_folders_in(folder)]
     return {path: _bytes_of(folder, path) for path in paths}
-
-
-def _is_of_a_part(path: str) -> bool:
-    """Whether a loader reads this file in a further tokenizer's folder. An audio tokenizer has weights."""
-    name = path.partition("/")[2]
-    return is_side_file(name) or name in _WEIGHT_FILES
 
 
 def modules_of(folder: Folder) -> dict[str, str]:
@@ -207,21 +182,6 @@ def is_folder(folder: Folder, name: str) -> bool:
 
 def _is_local_folder(folder: Folder, name: str) -> bool:
     return "://" not in folder.url and os.path.isdir(folder.describe(name))
-
-
-def is_side_file(name: str) -> bool:
-    return is_processor_file(name) or bool(re.fullmatch(_SETTINGS, name))
-
-
-def is_processor_file(path: str) -> bool:
-    """Whether a side file belongs to the tokenizer or the processor."""
-    folders = "|".join((_PART_FOLDER, *_SPEECH_FOLDERS))
-    return bool(re.fullmatch(f"{_TOKENIZER}|{_PROCESSOR}|{_TEMPLATE}|{_OF_FEW_MODELS}|({folders})/.*", path))
-
-
-def is_loaded_unasked(name: str) -> bool:
-    """Whether an old file of this name would change a new model that is written beside it."""
-    return name in (METADATA_FILE, BASE_FILE) or (is_side_file(name) and not re.fullmatch(_OF_FEW_MODELS, name))
 
 
 def checked_file_name(name: Any) -> str:
@@ -311,7 +271,7 @@ def _given_config(contents: Contents, options: ReadOptions) -> tuple[dict[str, A
     if file is None:
         raise NotFoundError(f"{folder.url} is no file, and no folder with a {CONFIG_FILE}")
     config = folder.json(file)
-    files = side_files_in(folder) | (adapter_configs_in(folder) if _is_adapted(contents) else {})
+    files = side_files_in(folder) | (adapter_configs_in(folder) if is_adapted(contents) else {})
     return config, files | {CONFIG_FILE: _bytes_of(folder, file)} if library_of(config) else {}
 
 

@@ -17,6 +17,7 @@ from waypost.reshard.files.side_files import (
     set_in_config,
     side_files_in,
     with_files,
+    without_adapter_configs,
 )
 from waypost.reshard.formats.hf import reader
 from waypost.reshard.formats.hf.asking import NotDescribedError
@@ -85,7 +86,7 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
     settings = adapter.config
     if why := unmergeable(settings):
         refuse_merge(contents, why)
-    contents.side_files = {p: file for p, file in contents.side_files.items() if not p.endswith(ADAPTER_CONFIG_FILE)}
+    contents.side_files = without_adapter_configs(contents.side_files)
     saved = {key.removeprefix(PEFT_PREFIX): contents.model[name] for key, name in adapter.tensors.items()}
     saved = {key: one for key, one in saved.items() if ".modules_to_save." not in key}  # see `second_key`
     own = _weights_of_base(contents, record)
@@ -104,7 +105,6 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
             refuse_merge(contents, f"init_lora_weights={settings['init_lora_weights']!r:.40} has changed the base too")
         model = _read_base(contents, folder, modules, options)
     model |= own
-    _check_complete(contents, model, saved, settings)
     prepare_base(contents, model, options.dtype)
     if is_whole:
         _join_copies(contents, model)
@@ -124,6 +124,7 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
             leave_out(
                 contents, [name for name in unused if model[name] is before.get(name)], "it is the base's own head"
             )
+    _check_complete(contents, saved, settings)
     # The export is held to the base's files, but for the weights that the adapter has resized.
     resized = {name: one for name, one in model.items() if re.search(f"{EMBEDDING}|{HEAD}", name)}
     contents.base_weights = lambda: {name: resized.get(name, one) for name, one in stored().items()}
@@ -174,6 +175,8 @@ def _base_folder(contents: Contents, settings: Settings, options: ReadOptions, n
     if not needs_weights and CONFIG_FILE in contents.side_files:
         return None
     given = None if options.config is None else folder_or_file(options.config, options.storage_options).folder
+    if needs_weights and given is not None and _has_a_model(given):
+        return given  # If its weights cannot be read, the base that the settings name is no substitute.
     for folder in filter(None, (given if needs_weights else None, named_base(settings))):
         with suppress(NotFoundError):
             if not needs_weights or find_shards(folder):
@@ -188,6 +191,11 @@ def _base_folder(contents: Contents, settings: Settings, options: ReadOptions, n
         f"{contents.url} has no {CONFIG_FILE}, and its base, {name}, is not on this machine; put the base's "
         f"{CONFIG_FILE} beside the {ADAPTER_CONFIG_FILE} of --config"
     )
+
+
+def _has_a_model(folder: Folder) -> bool:
+    weights = r"(?!adapter_).*\.(safetensors|gguf)|consolidated\.\d+\.pth|tf_model\.h5|flax_model\.msgpack"
+    return CONFIG_FILE in folder.names() and any(re.fullmatch(weights, name) for name in folder.names())
 
 
 def _read_base(contents: Contents, folder: Folder, modules: list[str], options: ReadOptions) -> dict[str, Any]:
@@ -214,24 +222,23 @@ def _read_base(contents: Contents, folder: Folder, modules: list[str], options: 
     raise MismatchError(f"{folder.url} is not the base of {contents.url}: it has no {some_of(fewest, 3)}")
 
 
-def _check_complete(contents: Contents, model: dict[str, Any], saved: dict[str, Any], settings: Settings) -> None:
+def _check_complete(contents: Contents, saved: dict[str, Any], settings: Settings) -> None:
     """Refuse an adapter that lacks what its settings train, as when it is given a deeper base or another's config."""
     adapted, targets = {*adapted_modules(saved)}, settings.get("target_modules")
     kinds, trained = {_NUMBER.sub(".", module) for module in adapted}, {*map(plain_name, saved)}
-    # A base's files may have more than the model that was trained: a vision tower, another head, or a further layer
-    # for speculative decoding. So a layer counts only if others like it are adapted, or if its target has none at all.
+    # A base's files may have more than the model that was trained, such as a vision tower or a further layer for
+    # speculative decoding. So a layer counts only if others like it are adapted, or if its target has none at all.
     beyond = f".layers.{contents.config.get('num_hidden_layers')}."
     idle = [end for end in targets if not any(is_named(one, [end]) for one in adapted)] if type(targets) is list else []
     is_selective = settings.get("layers_to_transform") not in (None, []) or settings.get("exclude_modules")
 
     def is_lacking(name: str, module: str) -> bool:
-        is_other_head = re.search(HEAD, name) and str(settings.get("task_type")) in _TASKS
-        if _is_saved_whole(name, settings) or is_other_head:
-            return not (name in trained or is_other_head or settings.get("ensure_weight_tying"))
+        if _is_saved_whole(name, settings):
+            return name not in trained and not settings.get("ensure_weight_tying")
         is_expected = _NUMBER.sub(".", module) in kinds or is_named(module, idle)
         return is_expected and not is_selective and module not in adapted and is_targeted(module, targets)
 
-    names = (name for name in model if name.endswith(".weight") and beyond not in name)
+    names = (name for name in contents.model if name.endswith(".weight") and beyond not in name)
     if lacking := [module for name in names if is_lacking(name, module := name.removesuffix(".weight"))]:
         raise MismatchError(
             f"{contents.url} has no adapter for {some_of(lacking, 3)}, which its base has and its settings train; "

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from waypost.errors import MismatchError, UnsupportedError, UsageError, WaypostError, some_of
 from waypost.reshard.files.folder import folder_or_file
-from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE, without_adapter_configs
 from waypost.reshard.formats.stock.adapter_base import EMBEDDING, HEAD, named_base, vocabulary_of
 from waypost.reshard.formats.stock.adapter_reader import read_file, weight_file_in
 from waypost.reshard.formats.stock.adapter_settings import (
@@ -39,9 +39,7 @@ def record_adapters(contents: Contents, options: ReadOptions) -> None:
     if not (settings := settings_in(contents)):
         return
     if contents.pretrained is not None and contents.pretrained.adapters:
-        contents.side_files = {
-            p: file for p, file in contents.side_files.items() if not p.endswith(ADAPTER_CONFIG_FILE)
-        }
+        contents.side_files = without_adapter_configs(contents.side_files)
         contents.note(f"the run has recorded its adapters' settings, which are taken instead of {ADAPTER_CONFIG_FILE}")
         return
     names = list(contents.model)

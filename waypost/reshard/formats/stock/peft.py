@@ -7,11 +7,12 @@ from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_o
 from waypost.reshard.files.output import Output, OutputFile, TensorSegment
 from waypost.reshard.files.safetensors import safetensors_segments, take_metadata
 from waypost.reshard.files.side_files import (
-    ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     GENERATION_FILE,
     checked_file_name,
+    is_adapted,
     json_bytes,
+    without_adapter_configs,
 )
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.options import WriteOptions
@@ -28,7 +29,7 @@ class AdapterFiles(NamedTuple):
 
 def write(contents: Contents, options: WriteOptions) -> Output:
     adapters = contents.pretrained.adapters if contents.pretrained else {}
-    if not adapters and any(".base_layer." in name or ".lora_A." in name for name in contents.model):
+    if not adapters and is_adapted(contents):
         raise UnsupportedError(f"{contents.url} holds a PEFT adapter without its settings. {HOW_TO_RECORD}")
     if not adapters:
         raise UnsupportedError(f"{contents.url} holds no PEFT adapter; --to hf writes a whole model")
@@ -86,8 +87,8 @@ def keep_names(contents: Contents, names: set[str]) -> None:
 
 def processor_files(contents: Contents) -> dict[str, Tensor]:
     """The side files without the model's configs, with which transformers would take the folder for a whole model."""
-    others = (path for path in contents.side_files if path not in (CONFIG_FILE, GENERATION_FILE))
-    return {path: contents.side_files[path] for path in others if not path.endswith(ADAPTER_CONFIG_FILE)}
+    files = without_adapter_configs(contents.side_files)
+    return {path: data for path, data in files.items() if path not in (CONFIG_FILE, GENERATION_FILE)}
 
 
 def output_of(
