@@ -236,6 +236,10 @@ class StridedTensor(FileTensor):
         if is_row_major and out.flags.c_contiguous:
             self._extent.read_into(self._first(box) * size, out.data.cast("B"))
             return
+        if span * size <= _LOCAL_GAP_BYTES:
+            self._extent.read_into(self._first(box) * size, memoryview(data := bytearray(span * size)))
+            out[...] = np.ndarray(box.shape, out.dtype, data, 0, [one * size for one in self._strides])
+            return
         axis = max(range(len(box.shape)), key=lambda axis: self._strides[axis] * (box.shape[axis] > 1))
         stride, rows = self._strides[axis], box.shape[axis]
         row = span - (rows - 1) * stride

@@ -89,7 +89,8 @@ class Folder:
         if nbytes is None and size > MAX_TEXT_BYTES:
             raise CorruptError(f"{self.describe(file)} has {size} bytes; such a file has at most {MAX_TEXT_BYTES}")
         nbytes = size if nbytes is None else nbytes
-        self.check_holds(file, start, nbytes)
+        if not 0 <= start <= start + nbytes <= size:
+            self.check_holds(file, start, nbytes)
         contents = bytearray(nbytes)
         self.file(file).read_into(start, memoryview(contents))
         return bytes(contents)
