@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import shutil
 import zipfile
 from argparse import Namespace
@@ -20,6 +21,7 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import CrcSegment, TensorSegment
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
 from waypost.reshard.files.state_dict_reader import sanitize
+from waypost.reshard.files.torch_pickle import unpickle_torch
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import Contents
@@ -152,6 +154,13 @@ def test_an_archive_without_checksums_is_read(tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     assert_same_bits(torch_of(read(path)), state)
+
+
+@pytest.mark.parametrize("first", [0, 1, 7])
+def test_a_pickle_may_number_its_memo_from_anywhere(first):
+    put, get = (lambda at, code=code: code + bytes([first + at]) for code in (b"q", b"h"))
+    data = b"\x80\x02(]" + put(0) + b"K\x05a}" + put(1) + get(0) + b"K\x09" + put(0) + get(1) + get(0) + b"t."
+    assert unpickle_torch(data, "it")[0] == pickle.loads(data) == ([5], {}, [5], 9, {}, 9)
 
 
 def test_a_legacy_pickle_may_be_longer_than_the_first_read(tmp_path, monkeypatch):

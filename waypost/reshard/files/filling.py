@@ -12,7 +12,7 @@ from waypost.reshard.model.tensors import Array, Part, Tensor, view_of
 # The most that one thread holds of what it has read ahead.
 AHEAD_BYTES = 8 << 20
 # About what the objects for one small read take, which bounds a batch of scalars too.
-_BYTES_PER_READ = 1 << 10
+_BYTES_PER_READ = 2 << 10
 # A tensor that needs too much is cut in halves, but not below this size: each half may need as much as the whole.
 _MIN_CUT_BYTES = 1 << 20
 _Item = TypeVar("_Item")

@@ -27,6 +27,8 @@ _ahead = _Ahead()
 class NativeTensor(FileTensor):
     """A lazy tensor for one entry of an open waypost checkpoint. Each block is verified as it is read."""
 
+    __slots__ = ("_name", "_reader", "_view")
+
     def __init__(self, reader: StoredReader, view: RankView, name: str) -> None:
         entry = view.entries[name]
         assert isinstance(entry, TensorEntry)

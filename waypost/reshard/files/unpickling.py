@@ -16,6 +16,8 @@ MAX_OPCODES = 50_000_000
 _MAX_NAME_CHARS = 512
 _MAX_KEY_ITEMS, _MAX_KEY_CHARS, _MAX_COLLISIONS = 64, 4096, 64
 _MAX_INTEGER_BYTES = 1024
+_NO_ITEMS: list[Any] = []
+_NO_PAIRS: dict[Any, Any] = {}
 
 
 class TruncatedPickleError(CorruptError):
@@ -36,9 +38,8 @@ class OpaqueObject:
     def __init__(self, kind: str, args: tuple[Any, ...]) -> None:
         self.kind, self.args = kind, args
         self.state: Any = None
-        # What a subclass of list or dict holds.
-        self.items: list[Any] = []
-        self.pairs: dict[Any, Any] = {}
+        # What a subclass of list or dict holds. While these are empty, all objects share them.
+        self.items, self.pairs = _NO_ITEMS, _NO_PAIRS
 
     @property
     def fields(self) -> dict[Any, Any]:
@@ -144,7 +145,9 @@ def unpickle(data: bytes, hooks: PickleHooks, where: str, start: int = 0) -> tup
 class _Unpickler:
     def __init__(self, hooks: PickleHooks) -> None:
         self._hooks, self._budget = hooks, hooks.budget
-        self._memo: dict[int, Any] = {}
+        # Picklers number the memo in order, and a list takes a tenth of a dict's memory. `_strays` has other numbers.
+        self._memo: list[Any] = []
+        self._strays: dict[int, Any] = {}
         # The memo index of each object that awaits its `finish` hook, so that the result can replace it there.
         self._unfinished: dict[OpaqueObject, int] = {}
 
@@ -152,20 +155,24 @@ class _Unpickler:
         """The commonest opcodes come first and make no call: `inspect` spends most of its time here."""
         stack: list[Any] = []
         marked: list[list[Any]] = []
-        memo = self._memo
+        memo, strays = self._memo, self._strays
+        texts: dict[str, str] = {}
         for _ in range(MAX_OPCODES):
             code = data[at]
             at += 1
             if code == 0x94:  # MEMOIZE
-                memo[len(memo)] = stack[-1]
+                memo.append(stack[-1])
             elif code == 0x68:  # BINGET
-                stack.append(memo[data[at]])
+                stack.append(memo[index] if (index := data[at]) < len(memo) else strays[index])
                 at += 1
             elif code == 0x4B:  # BININT1
                 stack.append(data[at])
                 at += 1
             elif code == 0x72:  # LONG_BINPUT
-                memo[_U4.unpack_from(data, at)[0]] = stack[-1]
+                if (index := _U4.unpack_from(data, at)[0]) == len(memo):
+                    memo.append(stack[-1])
+                else:
+                    self._put(index, stack[-1])
                 at += 4
             elif code == 0x28:  # MARK
                 marked.append(stack)
@@ -177,13 +184,15 @@ class _Unpickler:
                 stack.append(layout.unpack_from(data, at)[0])
                 at += layout.size
             elif code == 0x6A:  # LONG_BINGET
-                stack.append(memo[_U4.unpack_from(data, at)[0]])
+                index = _U4.unpack_from(data, at)[0]
+                stack.append(memo[index] if index < len(memo) else strays[index])
                 at += 4
             elif code == 0x58:  # BINUNICODE
                 first = at + 4
                 if (at := first + _U4.unpack_from(data, at)[0]) > len(data):
                     raise IndexError
-                stack.append(data[first:at].decode("utf-8", "surrogatepass"))
+                text = data[first:at].decode("utf-8", "surrogatepass")
+                stack.append(texts.setdefault(text, text))
             elif 0x85 <= code <= 0x87:  # TUPLE1 to TUPLE3
                 if len(stack) < code - 0x84:
                     raise IndexError
@@ -196,7 +205,7 @@ class _Unpickler:
                 items, stack = stack, marked.pop()
                 _AFTER_MARK[code](self, stack, items)
             elif code == 0x71:  # BINPUT
-                memo[data[at]] = stack[-1]
+                self._put(data[at], stack[-1])
                 at += 1
             elif counted := _COUNTED.get(code):
                 first = at + counted[0].size
@@ -219,7 +228,15 @@ class _Unpickler:
                 raise ValueError(f"the opcode {code:#x} is not one of protocols 2 to 5 that a checkpoint needs")
         raise ValueError(f"it has more than {MAX_OPCODES} opcodes")
 
+    def _put(self, index: int, value: Any) -> None:
+        if index > len(self._memo):
+            self._strays[index] = value
+        else:
+            self._memo[index : index + 1] = [value]
+
     def set_items(self, stack: list[Any], items: list[Any]) -> None:
+        if type(stack[-1]) is OpaqueObject and stack[-1].pairs is _NO_PAIRS:
+            stack[-1].pairs = {}
         target = stack[-1].pairs if type(stack[-1]) is OpaqueObject else stack[-1]
         if not isinstance(target, dict) or len(items) % 2:
             raise TypeError("items are set in what is no dict, or a key has no value")
@@ -228,6 +245,8 @@ class _Unpickler:
             target[checked(items[at])] = items[at + 1]
 
     def append(self, stack: list[Any], items: list[Any]) -> None:
+        if type(stack[-1]) is OpaqueObject and stack[-1].items is _NO_ITEMS:
+            stack[-1].items = []
         list.extend(stack[-1].items if type(stack[-1]) is OpaqueObject else stack[-1], items)
 
     def add_to_set(self, stack: list[Any], items: list[Any]) -> None:
@@ -264,7 +283,7 @@ class _Unpickler:
         target.state = state
         if (index := self._unfinished.pop(target, None)) is not None:
             stack[-1] = self._hooks.finish[target.kind](target)
-            if self._memo.get(index) is target:
+            if index < len(self._memo) and self._memo[index] is target:
                 self._memo[index] = stack[-1]
 
     def name(self, stack: list[Any]) -> None:

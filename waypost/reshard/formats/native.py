@@ -114,7 +114,8 @@ def _restore_per_rank_state(
     keys = _unchanged_keys(origin, flat, only)
     shared = [entry for entry in reader.entries.values() if entry.path[0] in keys]
     tensor_of = cache(partial(NativeTensor, reader, RankView(0, reader.entries, manifest.values)))
-    back = _flat_of(shared, manifest.values, tensor_of)
+    untiled = [replace(entry, tiling=None) if isinstance(entry, TensorEntry) else entry for entry in shared]
+    back = _flat_of(untiled, manifest.values, tensor_of)
     for name in [name for name, entry in flat.entries.items() if entry.path[0] in keys]:
         del flat.entries[name]
         flat.values.pop(name, None)
@@ -165,11 +166,11 @@ def _lies_under(path: Path, parents: Container[Path]) -> bool:
 def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: TensorByName) -> FlatState:
     flat = FlatState()
     for entry in entries:
+        flat.entries[name := entry.name] = entry
         if isinstance(entry, TensorEntry):
-            flat.entries[entry.name] = replace(entry, tiling=None)
-            flat.tensors[entry.name] = tensor_of(entry.alias_of or entry.name)
+            flat.tensors[name] = tensor_of(entry.alias_of or name)
         else:
-            flat.entries[entry.name], flat.values[entry.name] = entry, values[entry.name]
+            flat.values[name] = values[name]
     return flat
 
 

@@ -88,7 +88,9 @@ class _Flattener:
         except NotPlain as error:
             raise UnsupportedError(f"{name_of(path)[:200]} cannot be stored: {error}") from None
         original = self._contents.originals.get(path)
-        self._add(original if isinstance(original, ValueEntry) else ValueEntry(path=path, parameter=parameter))
+        self._add(
+            name_of(path), original if isinstance(original, ValueEntry) else ValueEntry(path=path, parameter=parameter)
+        )
 
     def _tensor(self, tensor: Tensor, path: Path, parameter: str | None) -> None:
         name, original = name_of(path), self._contents.originals.get(path)
@@ -100,11 +102,11 @@ class _Flattener:
             origin = manifest.MASTER_ORIGIN if parameter and path[-1] == MASTER else "cpu"
             original = TensorEntry(path=path, parameter=parameter, dtype="", shape=(), origin=origin)
         self.flat.tensors[name] = tensor
-        self._add(replace(original, dtype=tensor.dtype, shape=tensor.shape, tiling=None, alias_of=alias_of))
+        self._add(name, replace(original, dtype=tensor.dtype, shape=tensor.shape, tiling=None, alias_of=alias_of))
 
-    def _add(self, entry: Entry) -> None:
-        if self.flat.entries.setdefault(entry.name, entry) is not entry:
-            raise UnsupportedError(f"two things in {self._contents.url} would both be named {entry.name[:200]}")
+    def _add(self, name: str, entry: Entry) -> None:
+        if self.flat.entries.setdefault(name, entry) is not entry:
+            raise UnsupportedError(f"two things in {self._contents.url} would both be named {name[:200]}")
 
 
 def _has_entries(value: Any) -> bool:

@@ -68,6 +68,7 @@ def read_items(folder: Folder) -> tuple[dict[str, Any], dict[str, Path] | None]:
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         cause = str(error)[:200]
         raise CorruptError(f"{where} is not what torch.distributed.checkpoint's file writer makes ({cause})") from None
+    del metadata, fields  # which are several times as large as the tensors that are made from them
     _check_files(folder, list(spans.values()))
     values = _values(folder, {key: item.chunks[0][2] for key, item in items.items() if item.dtype is None})
     # Keys that share their chunks are tied, which only waypost's own writer shows.
