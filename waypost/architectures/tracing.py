@@ -128,13 +128,13 @@ class _Traced(torch.Tensor):
 
 
 def has_conversions() -> bool:
-    """Before transformers 5, a model has the names that its files have."""
+    """Before transformers 5, a model has the names that its files have, unless it is multimodal."""
     return find_spec("transformers.core_model_loading") is not None
 
 
 def is_stored_as_it_is(model: Any) -> bool:
     if not has_conversions():
-        return True
+        return not getattr(model, "_checkpoint_conversion_mapping", None)
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     # A change of prefix only lets the model read older files.
