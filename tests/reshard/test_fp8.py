@@ -77,6 +77,16 @@ def test_any_target_gets_what_it_would_from_the_floats(tmp_path, to, options):
         assert "quantization_config" not in config_in(out / "huggingface")
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_model_of_floats_is_filled_with_the_scaled_weights(tmp_path, strict):
+    source, widened = quantised(tmp_path / "fp8", "qwen3_moe")
+    save_file(widened, save_tiny("qwen3_moe", tmp_path / "wide") / "model.safetensors", {"format": "pt"})
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide", dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_config(expected.config)
+    waypost.load(source, into={"model": model}, cast=True, strict=strict)
+    assert_same_bits(model.state_dict(), expected.state_dict())
+
+
 def test_a_weight_of_many_slabs(tmp_path):
     codes = torch.randint(0, 127, (1100, 1300), dtype=torch.uint8).view(torch.float8_e4m3fn)
     save_file({"a.weight": codes, "a.weight_scale_inv": (scales := torch.rand(9, 11))}, tmp_path / "model.safetensors")

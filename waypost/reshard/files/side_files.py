@@ -218,7 +218,7 @@ def refuse_quantised(contents: Contents, what: str) -> None:
 
 
 def widen_fp8(contents: Contents, options: ReadOptions) -> None:
-    """Turn block-scaled FP8 into floats if a dtype is asked for, and keep the config true to the weights."""
+    """Turn block-scaled FP8 into floats if a dtype or a model asks for them, and keep the config true to the weights."""
     about, scales = _quantization_config(contents), fp8_scales_in(contents.model)
     if scales and not about and options.config and "model_type" in contents.config:
         raise MismatchError(
@@ -227,8 +227,10 @@ def widen_fp8(contents: Contents, options: ReadOptions) -> None:
         )
     if about.get("quant_method") != _FP8 or not contents.weights:
         return
-    if options.dtype and not options.dtype.startswith("float8"):
-        if names := dequantise_fp8(contents.model, about.get("weight_block_size"), options.dtype, contents.url):
+    # A model that has no place for the scales would take the bare codes for its weights.
+    fills_floats = scales and options.live and not fp8_scales_in(options.live().architecture.shapes)
+    if (dtype := "float32" if fills_floats else options.dtype) and not dtype.startswith("float8"):
+        if names := dequantise_fp8(contents.model, about.get("weight_block_size"), dtype, contents.url):
             contents.note(f"{len(names)} weights in FP8, such as {names[0]}, are multiplied by their scales")
     elif scales or fp8_codes_in(contents.model):
         return
