@@ -21,7 +21,7 @@ from tests.reshard.megatron_cases import (
     save_tiny,
 )
 
-GRID, ENGINE = {"tp": 2, "pp": 2}, {"transformer_engine": True}
+GRID, ENGINE, LOCAL = {"tp": 2, "pp": 2}, {"transformer_engine": True}, {"transformer_engine": False}
 EXPORTS = {name: (name, GRID) for name in MODELS} | {
     "interleaved_pipeline": ("qwen2", GRID | {"vp": 2}),
     "uneven_stages": ("llama", GRID | {"layers_per_stage": [3, 1]}),
@@ -70,12 +70,13 @@ def computed(folder):
     for name in MODELS:
         save_tiny(name, folder / "hf" / name)
     for case, (name, settings) in EXPORTS.items():
-        waypost.convert(folder / "hf" / name, folder / case, to="megatron", to_settings=settings)
+        waypost.convert(folder / "hf" / name, folder / case, to="megatron", to_settings=LOCAL | settings)
     for case, settings in RESHARDS.items():
-        waypost.convert(MORE / case, folder / case, to="megatron", to_settings=settings)
+        waypost.convert(MORE / case, folder / case, to="megatron", to_settings=LOCAL | settings)
     roots = {case: str(folder / case) for case in [*EXPORTS, *RESHARDS]}
     for case, (name, settings) in TORCH_DIST.items():
-        waypost.convert(folder / "hf" / name, root := folder / "dist" / case, to="torch_dist", to_settings=settings)
+        root = folder / "dist" / case
+        waypost.convert(folder / "hf" / name, root, to="torch_dist", to_settings=LOCAL | settings)
         layouts = EXPERT_LAYOUTS if "num_experts_per_tok" in MODELS[name][1] else DENSE_LAYOUTS
         roots |= {(case, at): (str(root), *layout) for at, layout in enumerate(layouts)}
     logits = run_ranks(4, load_and_run, list(roots.values()), TOKENS, timeout=280)[-1]

@@ -39,8 +39,8 @@ ARGS = (
     ("source", "settings"),
     [
         (QWEN, {"tp": 2}),
-        (DEEPSEEK, {"tp": 2, "ep": 2}),
-        (MORE / "megatron_deepseek_engine", {"tp": 2, "transformer_engine": True}),
+        (DEEPSEEK, {"tp": 2, "ep": 2, "transformer_engine": False}),
+        (MORE / "megatron_deepseek_engine", {"tp": 2}),
     ],
     ids=["qwen3", "deepseek", "engine"],
 )

@@ -39,8 +39,8 @@ def step_folder(root):
     ids=["untied", "tied with moments", "experts", "latent attention and a dense layer"],
 )
 def test_every_key_is_as_megatron_saved_it(tmp_path, source):
-    rows = contents_of(source).config["padded_vocab_size"]
-    waypost.convert(source, tmp_path / "out", to="torch_dist", to_settings={"padded_vocab": rows})
+    settings = {"padded_vocab": contents_of(source).config["padded_vocab_size"], "transformer_engine": False}
+    waypost.convert(source, tmp_path / "out", to="torch_dist", to_settings=settings)
     ours, theirs = step_folder(tmp_path / "out"), step_folder(source)
     found, expected = items_in(ours), items_in(theirs)
     assert found.keys() == expected.keys()
@@ -57,7 +57,7 @@ def test_every_key_is_as_megatron_saved_it(tmp_path, source):
         ("qwen3_moe", {}, "mlp.linear_fc1.layer_norm_weight"),
         ("qwen3_moe", {"transformer_engine": True}, "pre_mlp_layernorm._extra_state/shard_3_4"),
         ("qwen3_moe", {"stacked_layers": False}, "3.mlp.experts.experts.linear_fc2._extra_state/shard_3_4"),
-        ("deepseek", {"transformer_engine": True}, "0.self_attention.linear_kv_up_proj.layer_norm_weight"),
+        ("deepseek", {}, "0.self_attention.linear_kv_up_proj.layer_norm_weight"),
     ],
 )
 def test_the_keys_follow_what_will_build_the_model(tmp_path, name, settings, key):

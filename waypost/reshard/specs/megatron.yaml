@@ -8,7 +8,8 @@ parameters:
   ep: expert_model_parallel_size
   expert_tp: {from: expert_tensor_parallel_size, layout: true, default: tp}
   layers_per_stage: {layout: true}
-  transformer_engine: {layout: true, default: false}
+  # megatron-core's local attention cannot be latent.
+  transformer_engine: {layout: true, default: latent}
   grouped_experts: {layout: true, default: false}
   # With Transformer Engine every rank has all of latent attention's down projections. Older releases cut them,
   # as local ones are cut.
