@@ -218,7 +218,7 @@ def refuse_quantised(contents: Contents, what: str) -> None:
 
 
 def widen_fp8(contents: Contents, options: ReadOptions) -> None:
-    """Turn block-scaled FP8 into floats if a dtype or a model asks for them, and keep the config true to the weights."""
+    """Turn block-scaled FP8 into floats for a dtype or a live model, and keep the config true to the weights."""
     about, scales = _quantization_config(contents), fp8_scales_in(contents.model)
     if scales and not about and options.config and "model_type" in contents.config:
         raise MismatchError(
