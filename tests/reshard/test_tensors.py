@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.reshard.cases import as_torch
 from waypost.errors import CorruptError, MismatchError
-from waypost.reshard.files import file_tensors
+from waypost.reshard.files import file_tensors, filling
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.model import tensors
@@ -124,6 +124,13 @@ def test_any_chain_reads_as_numpy_computes_it(extents, data):
         patch.setattr(file_tensors, "_LOCAL_GAP_BYTES", gap - 8)
         patch.setattr(file_tensors, "_MIN_KEPT_CRC_BYTES", noted)
         assert np.array_equal(lazy.read().view(true.dtype), true)
+        patch.setattr(filling, "AHEAD_BYTES", draw(st.sampled_from([1 << 20, 5000, 1])))
+        patch.setattr(filling, "_MIN_CUT_BYTES", draw(st.sampled_from([1 << 20, 64])))
+        assert np.array_equal(filling.read_all([lazy])[0].view(true.dtype), true)
+        if true.size:
+            first, stop = sorted(draw(st.lists(st.integers(0, true.size), min_size=2, max_size=2, unique=True)))
+            run = np.concatenate([part.reshape(-1) for part in filling.read_all(lazy.run(first, stop))])
+            assert np.array_equal(run.view(true.dtype), true.reshape(-1)[first:stop])
         box = draw_box(draw, true.shape, 1)
         wanted = true[(*box.slices(), ...)]
         assert np.array_equal(lazy.read(box).view(true.dtype), wanted)
