@@ -165,6 +165,16 @@ def test_a_resized_vocabulary_goes_into_the_config_with_the_adapters_tokenizer(t
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("w69")["input_ids"] == [69]
 
 
+@pytest.mark.parametrize("words", [60, 70])
+def test_barts_bias_of_the_logits_follows_a_resized_vocabulary(tmp_path, words):
+    config = transformers.BartConfig(vocab_size=64, d_model=16, encoder_layers=1, decoder_layers=1)
+    (base := transformers.BartForConditionalGeneration(config)).final_logits_bias.normal_()
+    (base := on_disk(tmp_path, base)).resize_token_embeddings(words)
+    (model := with_lora(base)).save_pretrained(tmp_path / "saved")
+    waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+    assert_merged(tmp_path, model)
+
+
 def roberta():
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     return transformers.RobertaModel(transformers.RobertaConfig(vocab_size=64, **sizes))

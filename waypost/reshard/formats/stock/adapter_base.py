@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from waypost.errors import MismatchError, NotFoundError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder, SourceLocation, folder_or_file
 from waypost.reshard.files.side_files import (
@@ -41,7 +43,7 @@ from waypost.reshard.model.arithmetic import FLOATS, cast, look_same, replicated
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.pretrained import AdapterRecord, ModelRecord
-from waypost.reshard.model.tensors import Tensor
+from waypost.reshard.model.tensors import Constant, Tensor, concat
 from waypost.universal_format.storage import open_storage
 
 EMBEDDING = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$"
@@ -281,6 +283,10 @@ def _fit_config(contents: Contents, base: dict[str, Any], settings: Settings) ->
     if rows and vocabulary_of(contents.config) not in (None, *rows):
         set_in_config(contents, "vocab_size", rows[0])
         contents.note(f"the config gets the adapter's vocabulary of {rows[0]}")
+        # BART and its kin pad this buffer with zeros when they are resized, and peft does not save it.
+        if (bias := contents.weights.get("final_logits_bias")) is not None and len(bias.shape) == 2:
+            zeros = cast(Constant(np.zeros((1, rows[0]), np.float32)), bias.dtype, "final_logits_bias")
+            contents.model["final_logits_bias"] = concat([bias, zeros], 1).narrow(1, 0, rows[0])
     for name in (name for name in shapes if re.fullmatch(_CLASSIFIER, name)):
         if len(contents.config.get("id2label") or range(2)) != shapes[name][0]:
             labels = {f"LABEL_{at}": at for at in range(shapes[name][0])}
