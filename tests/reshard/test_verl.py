@@ -4,7 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
+import tracemalloc
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,6 +143,80 @@ def test_units_that_the_sizes_do_not_show_are_never_guessed(runs, tmp_path):
 def test_a_flat_parameter_is_not_made_of_frozen_and_trained_ones(runs, tmp_path):
     with pytest.raises(waypost.UnsupportedError, match="use_orig_params=true"):
         waypost.convert(runs[0] / "fsdp2_frozen", tmp_path / "out", to="verl", to_settings={"strategy": "fsdp"})
+
+
+def test_a_factored_optimizer_is_not_cut(tmp_path):
+    model = Model(Setup())
+    optimizer = torch.optim.Adafactor(model.named_parameters())
+    model(torch.arange(5)).square().sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}, tmp_path / "plain.pt")
+    settings = {"world_size": 2, "strategy": "fsdp2", "parameters": [name for name, _ in model.named_parameters()]}
+    with pytest.raises(waypost.UnsupportedError, match=r"row_var of embed\.weight lacks .* --only model"):
+        waypost.convert(tmp_path / "plain.pt", tmp_path / "out", to="verl", to_settings=settings)
+
+
+def test_loras_weights_alone_take_the_names_of_those_that_were_trained(tmp_path):
+    """The adapter of a vision tower gets no gradient from text, and then looks like a frozen weight."""
+    weights = {f"{module}.lora_A.default.weight": torch.nn.Parameter(torch.rand(2, 3)) for module in ("vision", "text")}
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.rand(3, 3)), *weights.values()])
+    (trained := weights[name := "text.lora_A.default.weight"]).sum().backward()
+    optimizer.step()
+    (tmp_path / "fsdp_config.json").write_text('{"FSDP_version": 2}')
+    torch.save(weights, tmp_path / "model_world_size_1_rank_0.pt")
+    torch.save(optimizer.state_dict(), tmp_path / "optim_world_size_1_rank_0.pt")
+    assert not contents_of(tmp_path).optimizers["optimizer"].is_named
+    found = tensors_of(tmp_path, parameter_names=[name])
+    assert torch.equal(found[f"optimizer/{name}/exp_avg"], optimizer.state[trained]["exp_avg"])
+
+
+@pytest.mark.parametrize("name", ["2.4-fsdp1", "2.4-no_mesh", "2.6-fsdp1", "2.8-fsdp1", "2.8-no_mesh", "2.8-fsdp2"])
+def test_the_files_of_older_releases_of_torch_are_read(tmp_path, name):
+    release = name.partition("-")[0]
+    with tarfile.open(Path(__file__).parents[1] / f"fixtures/verl/torch-{release}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    run = tmp_path / name.partition("-")[2]
+    found, expected = tensors_of(run), torch.load(run.with_suffix(".pt"))
+    assert found.keys() == expected.keys()
+    assert_same_bits(found, expected)
+
+
+def test_files_of_several_parts_have_their_checksums_and_a_damaged_source_is_noticed(tmp_path):
+    torch.save(weights := {"large": torch.rand(9, 1 << 20), "small": torch.rand(3, 5)}, tmp_path / "plain.pt")
+    waypost.convert(tmp_path / "plain.pt", tmp_path / "three", to="verl", to_settings={"world_size": 3})
+    waypost.convert(tmp_path / "three", tmp_path / "two", to="verl", to_settings={"world_size": 2})
+    for rank in range(2):
+        file = tmp_path / f"two/global_step_0/actor/model_world_size_2_rank_{rank}.pt"
+        with zipfile.ZipFile(file) as archive:
+            assert archive.testzip() is None
+        found = {name: shard._local_tensor for name, shard in torch.load(file, weights_only=False).items()}
+        assert_same_bits(found, {name: weight.chunk(2)[rank] for name, weight in weights.items()})
+    with open(file, "r+b") as damaged:
+        damaged.seek(1 << 20)
+        damaged.write(b"damage")
+    with pytest.raises(waypost.CorruptError, match="does not match its CRC"):
+        waypost.convert(tmp_path / "two", tmp_path / "five", to="verl", to_settings={"world_size": 5})
+
+
+def test_memory_grows_by_little_for_each_shard(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 64, bias=False) for _ in range(20)))
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}, tmp_path / "plain.pt")
+
+    def peak(ranks):
+        settings = {"world_size": ranks, "strategy": "fsdp2", "parameters": list(model.state_dict())}
+        waypost.convert(tmp_path / "plain.pt", tmp_path / f"{ranks}", to="verl", to_settings=settings)
+        tracemalloc.start()
+        try:
+            waypost.convert(tmp_path / f"{ranks}", tmp_path / "out", to="verl", dry_run=True)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # imports
+    assert (peak(32) - peak(8)) / (24 * 20 * 3) < 900
 
 
 def test_a_run_a_step_and_a_role_are_found(run):

@@ -31,6 +31,7 @@ class Setup:
     frozen: tuple = ()
     # What the names of the modules that FSDP1 wraps end with.
     wrap: tuple = ("layers.0", "layers.1")
+    optimizer: object = partial(torch.optim.AdamW, foreach=False)
 
 
 class Layer(nn.Module):
@@ -83,7 +84,7 @@ class Job:
                 sharding_strategy=sharding,
                 use_orig_params=setup.use_orig_params,
             )
-        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), lr=0.05, foreach=False)
+        self.model, self.optimizer = model, setup.optimizer(model.parameters(), lr=0.05)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (1 + step))
         torch.manual_seed(seed + 1 + self.rank)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -255,9 +256,9 @@ def _check_apart(plan: ConversionPlan, destination: OutputDestination) -> None:
 
 def _report(plan: ConversionPlan, run: ConversionRun, to: str, dry_run: bool, seconds: float) -> ConvertReport:
     contents, flat, prefix = plan.contents, flatten(plan.contents), f"{plan.source.storage.url.rstrip('/')}/"
-    entries = flat.tensor_entries
+    entries, relative = flat.tensor_entries, cache(lambda url: url.removeprefix(prefix))
     tensors = [
-        ConvertedTensor(e.name, e.dtype, e.shape, e.nbytes, e.alias_of, [url.removeprefix(prefix) for url in urls])
+        ConvertedTensor(e.name, e.dtype, e.shape, e.nbytes, e.alias_of, list(map(relative, urls)))
         for e, urls in zip(entries, files_of(flat.tensors[entry.name] for entry in entries), strict=True)
     ]
     return ConvertReport(

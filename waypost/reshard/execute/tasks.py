@@ -1,11 +1,13 @@
 """Cutting an output into tasks of bounded memory, which any process may run in any order that `depends_on` allows."""
 
 import mmap
+import struct
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from waypost.universal_format.storage.base import PartStorage, part_bytes
 # The memory that one task may need: a part or a band, a copy of it, and the tensor slabs that fill it.
 TASK_BYTES = 48 << 20
 BATCH_BYTES = 64 << 20
+_CRC_PIECE = struct.Struct("<3I")
 
 
 class TaskResult(Struct, omit_defaults=True):
@@ -32,8 +35,8 @@ class TaskResult(Struct, omit_defaults=True):
     files: dict[str, int] = {}
     # What the store returned for an uploaded part.
     receipt: Any = None
-    # A segment's number, and the CRC-32 and size of what this part holds of it.
-    crcs: list[tuple[int, int, int]] = []
+    # For each segment with a CRC, as `_CRC_PIECE`: its number, and the CRC-32 and size of what this part holds of it.
+    crcs: bytes = b""
     # The block checksums of a part, and the digest of a band, for the closing files.
     blocks: bytes = b""
     digest: str = ""
@@ -103,9 +106,10 @@ class PartTask(Task):
         return range(bisect_right(starts, self.start) - 1, bisect_left(starts, self.start + self.nbytes))
 
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
-        memory = _buffer.of(self.nbytes)
-        fill_all(self._tensors_in(memory))
-        done = self._finish(memory, earlier)
+        memory, numbers = _buffer.of(self.nbytes), self.segments
+        segments = dict(zip(numbers, self.file.segments[numbers.start : numbers.stop], strict=True))
+        fill_all(self._tensors_in(memory, segments))
+        done = self._finish(memory, segments, earlier)
         if self.is_whole:
             context.storage.write(self.file.path, memory)
             done.files = {self.file.path: self.nbytes}
@@ -121,29 +125,29 @@ class PartTask(Task):
             skip = start - starts[at]
             yield at, skip if skip > 0 else 0, memory[0 if skip > 0 else -skip : starts[at + 1] - start]
 
-    def _tensors_in(self, memory: memoryview) -> Iterator[tuple[Tensor, Array]]:
+    def _tensors_in(self, memory: memoryview, segments: dict[int, Segment]) -> Iterator[tuple[Tensor, Array]]:
         """Copy the plain bytes, and yield each tensor, or the parts of it that fall in this range, with its place."""
-        for at, first, into in self._places(memory, self.segments):
-            if isinstance(segment := self.file.segments[at], bytes):
+        for at, first, into in self._places(memory, segments):
+            if isinstance(segment := segments[at], bytes):
                 into[:] = segment if len(into) == len(segment) else memoryview(segment)[first : first + len(into)]
             elif isinstance(segment, TensorSegment) and len(into):
                 yield from _in_memory(segment.tensor, first, into)
 
-    def _finish(self, memory: memoryview, earlier: Sequence[TaskResult]) -> TaskResult:
+    def _finish(self, memory: memoryview, segments: dict[int, Segment], earlier: Sequence[TaskResult]) -> TaskResult:
         """Compute the checksums of the tensors in `memory`, and fill in the segments that are made from them."""
-        segments, crcs, blocks = self.file.segments, [], []
-        pending = [piece for done in earlier for piece in done.crcs]
-        for at, first, into in self._places(memory, (at for at in self.segments if _has_checksums(segments[at]))):
+        crcs, blocks = [], []
+        pending = [piece for done in earlier for piece in _CRC_PIECE.iter_unpack(done.crcs)]
+        for at, first, into in self._places(memory, (at for at, one in segments.items() if _has_checksums(one))):
             if isinstance(segment := segments[at], CrcSegment):
                 into[:] = segment.make(_whole_crcs(self.file, at, pending))[first : first + len(into)]
                 pending = []
             elif isinstance(segment, TensorSegment) and len(into):
                 if segment.crc:
-                    crcs.append(piece := (at, crc32(into), len(into)))
-                    pending.append(piece)
+                    pending.append(piece := (at, crc32(into), len(into)))
+                    crcs.append(_CRC_PIECE.pack(*piece))
                 if segment.block_bytes:
                     blocks.append(_block_checksums_from(segment, first, into))
-        return TaskResult(crcs=crcs, blocks=b"".join(blocks))
+        return TaskResult(crcs=b"".join(crcs), blocks=b"".join(blocks))
 
 
 class _BandTask(Task):
@@ -186,7 +190,9 @@ def tasks_of(output: Output) -> list[Task]:
         # A single-file target on an object store appears when its upload completes, so that waits for verification.
         _add_parts(tasks, file, defer_completion=output.single_file)
     tasks += map(_BandTask, output.bands)
-    tensors = [one.tensor for file in output.files for one in file.segments if isinstance(one, TensorSegment)]
+    held = (file.segments for file in output.files if file.cut_from is None)
+    tensors = [one.tensor for segments in held for one in segments if isinstance(one, TensorSegment)]
+    tensors += chain.from_iterable({id(file.cut_from): file.cut_from or () for file in output.files}.values())
     sources = file_leaves([*tensors, *(band.tensor for band in output.bands)])
     last_wave = 1 + max((task.wave for task in tasks), default=0)
     return [*tasks, *(_VerifyTask(batch, last_wave) for batch in batches(sources, attrgetter("nbytes"), BATCH_BYTES))]
@@ -205,11 +211,11 @@ def digests_of(tasks: Sequence[Task], results: Iterable[TaskResult]) -> Digests:
 
 def _add_parts(tasks: list[Task], file: OutputFile, defer_completion: bool) -> None:
     base, step = len(tasks), part_bytes(file.nbytes)
+    # A file of one part waits for no other.
+    crcs = [at for at, one in enumerate(file.segments) if isinstance(one, CrcSegment)] if file.nbytes > step else []
     for number in range(max(-(-file.nbytes // step), 1)):
         part = PartTask(file, number, step, defer_completion)
-        if (
-            crc_at := next((at for at in part.segments if isinstance(file.segments[at], CrcSegment)), None)
-        ) is not None:
+        if (found := bisect_left(crcs, part.segments.start)) < len(crcs) and (crc_at := crcs[found]) in part.segments:
             needed = _checksummed_before(file, crc_at)
             part.depends_on = range(base + file.starts[needed[0]] // step, base + number) if needed else ()
             part.wave = 1 + max((tasks[other].wave for other in part.depends_on), default=-1)
@@ -218,9 +224,9 @@ def _add_parts(tasks: list[Task], file: OutputFile, defer_completion: bool) -> N
 
 def _checksummed_before(file: OutputFile, crc_at: int) -> list[int]:
     """The numbers of the segments whose CRCs the segment number `crc_at` is made from."""
-    found = []
+    found, segments = [], file.segments if isinstance(file.segments, list) else file.segments[:crc_at]
     for at in range(crc_at - 1, -1, -1):
-        if isinstance(segment := file.segments[at], CrcSegment):
+        if isinstance(segment := segments[at], CrcSegment):
             break
         if isinstance(segment, TensorSegment) and segment.crc:
             found.append(at)

@@ -2,12 +2,12 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from itertools import chain, islice
 from operator import mul
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -30,41 +30,46 @@ _HEADER_BYTES = 256
 # How many of a range's latest reads are searched for one that a new read continues.
 _RECENT_READS = 32
 _seen_lock = threading.Lock()
+_Locate = Callable[[int, int], int]
+_Value = TypeVar("_Value", bound=Hashable)
 
 
 class FileRange:
     """A range of bytes in a file, with its CRC-32 if known.
 
-    `start` may be a function, if finding it takes a read of the header at the byte `header`.
+    With `locate`, `start` is that of a header before the range, or 0 if that is not known either. When the range is
+    first needed, `locate(start, nbytes)` reads where it begins.
     """
 
-    __slots__ = ("_crc", "_header", "_is_checked", "_seen", "_start", "file", "folder", "nbytes", "source")
+    # A job's ranks have half a million ranges, so each holds little of its own.
+    __slots__ = ("_crc", "_locate", "_seen", "_start", "file", "folder", "nbytes", "source")
 
     def __init__(
-        self, folder: Folder, file: str, start: int | Callable[[], int], nbytes: int, crc: int = 0, header: int = -1
+        self, folder: Folder, file: str, start: int, nbytes: int, crc: int = 0, locate: _Locate | None = None
     ) -> None:
-        self.folder, self.file, self.nbytes, self.source = folder, file, nbytes, folder.file(file)
-        self._start, self._header, self._is_checked = start, header, False
+        self.folder, self.file, self.nbytes, self.source = folder, file, shared(nbytes), folder.file(file)
+        if start < 0:
+            folder.check_holds(file, start, nbytes)
+        # Inverted until it has been located and checked. As one attribute, it is never seen half updated by a thread.
+        self._start, self._locate = ~start, locate
         # The expected CRC; 0 if there is none, or once it has been verified.
         self._crc = crc if folder.checks_crc else 0
-        self._seen: dict[int, tuple[int, int]] | None = {} if self._crc else None
+        # The size and CRC of each large read so far, by its start.
+        self._seen: dict[int, tuple[int, int]] | None = None
 
     @property
     def start(self) -> int:
-        start = self._start
-        if not isinstance(start, int):
-            start = self._start = start()
-        if not self._is_checked:
+        if (start := self._start) < 0:
+            start = self._locate(~start, self.nbytes) if self._locate else ~start
             self.folder.check_holds(self.file, start, self.nbytes)
-            self._is_checked = True
+            self._start = start
         return start
 
     def span(self, at: int, nbytes: int) -> Span:
         """What to read ahead for these bytes. That is all of a small range whose header or CRC is still to be read."""
         if self.nbytes <= self.source.small_bytes:
-            if self._header >= 0 and not isinstance(self._start, int):
-                stop = min(self._header + _HEADER_BYTES + self.nbytes, self.folder.size(self.file))
-                return self.source, self._header, stop
+            if self._locate and (header := ~self._start) > 0:
+                return self.source, header, min(header + _HEADER_BYTES + self.nbytes, self.folder.size(self.file))
             if self._crc:
                 at, nbytes = 0, self.nbytes
         return self.source, (start := self.start + at), start + nbytes
@@ -72,16 +77,17 @@ class FileRange:
     def read_into(self, at: int, buffer: memoryview) -> None:
         start = self.start
         self.source.read_into(start + at, buffer)
-        if not self._crc or (seen := self._seen) is None:
+        if not self._crc:
             return
         if (whole := buffer if len(buffer) == self.nbytes else self.source.in_memory(start, self.nbytes)) is not None:
             self._compare(crc32(whole))
-        elif len(buffer) >= max(_MIN_KEPT_CRC_BYTES, seen.get(at, (0, 0))[0]):
-            self._keep_crc(seen, at, len(buffer), crc32(buffer))
+        elif len(buffer) >= max(_MIN_KEPT_CRC_BYTES, (self._seen or {}).get(at, (0, 0))[0]):
+            self._keep_crc(at, len(buffer), crc32(buffer))
 
-    def _keep_crc(self, seen: dict[int, tuple[int, int]], at: int, nbytes: int, crc: int) -> None:
+    def _keep_crc(self, at: int, nbytes: int, crc: int) -> None:
         """Join a read's CRC with its neighbours', so that memory does not grow with the bytes that were read."""
         with _seen_lock:
+            seen = self._seen = self._seen or {}
             if after := seen.pop(at + nbytes, None):
                 nbytes, crc = nbytes + after[0], crc32_combine(crc, after[1], after[0])
             for start, (size, before) in islice(reversed(seen.items()), _RECENT_READS):
@@ -186,10 +192,13 @@ def _layout(shape: Shape, strides: Shape) -> tuple[int, bool]:
 _dense_strides = lru_cache(1024)(strides_of)
 
 
-@lru_cache(1024)
-def _shared(numbers: Shape) -> Shape:
-    """One object for equal shapes."""
-    return numbers
+_first_equal: Callable[[Any], Any] = lru_cache(4096, typed=True)(lambda value: value)
+
+
+def shared(value: _Value) -> _Value:
+    """One object for equal shapes or sizes."""
+    first: _Value = _first_equal(value)
+    return first
 
 
 class StridedTensor(FileTensor):
@@ -329,5 +338,5 @@ def checked_shape(numbers: object, where: str, multiplied: bool = True) -> Shape
             volume *= number or 1
         else:
             if not multiplied or volume < 1 << 56:
-                return _shared(tuple(numbers))
+                return shared(tuple(numbers))
     raise CorruptError(f"{where} is malformed: it has a shape, offset or stride that no tensor can have")

@@ -3,15 +3,18 @@
 A large file is a list of segments. All sizes are known in advance, so any range of it can be written on its own.
 """
 
+import threading
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
+
+_KEPT_FILES = 4
 
 
 class TensorSegment(NamedTuple):
@@ -43,7 +46,9 @@ def size_of(segment: Segment) -> int:
 @dataclass
 class OutputFile:
     path: str
-    segments: list[Segment]
+    segments: Sequence[Segment]
+    # The tensors that the segments are cut from, if those are made again at each use.
+    cut_from: Sequence[Tensor] | None = None
 
     @cached_property
     def starts(self) -> Sequence[int]:
@@ -53,6 +58,31 @@ class OutputFile:
     @property
     def nbytes(self) -> int:
         return self.starts[-1]
+
+
+def files_on_demand(makers: Mapping[str, Callable[[], list[Segment]]], cut_from: Sequence[Tensor]) -> list[OutputFile]:
+    """Files of which only the last few used keep their segments, since all ranks' together would take gigabytes."""
+    made, lock = lru_cache(_KEPT_FILES)(lambda path: makers[path]()), threading.Lock()
+
+    def segments_of(path: str) -> list[Segment]:
+        with lock:  # threads that write parts of one file would each lay it out
+            return made(path)
+
+    return [OutputFile(path, _OnDemand(partial(segments_of, path)), cut_from) for path in makers]
+
+
+class _OnDemand(Sequence[Segment]):
+    def __init__(self, get: Callable[[], list[Segment]]) -> None:
+        self._get = get
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._get()[at]
+
+    def __iter__(self) -> Iterator[Segment]:
+        return iter(self._get())
+
+    def __len__(self) -> int:
+        return len(self._get())
 
 
 class Band(NamedTuple):

@@ -9,6 +9,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import UnsupportedError
+from waypost.reshard.files.file_tensors import shared
 from waypost.reshard.files.unpickling import OpaqueObject, WorkBudget
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box, Shape
@@ -29,11 +30,28 @@ class MeshPlace(NamedTuple):
 
 
 class RankShard(Tensor):
-    """A tensor of which one file has only `pieces`, each at an offset. It is joined with other ranks', never read."""
+    """A tensor of which one file has only `pieces`, at `offsets`. It is joined with other ranks', never read."""
+
+    # A large job has half a million of these, so what they have in common is shared, and a lone piece is in no tuple.
+    __slots__ = ("_layout", "_pieces")
 
     def __init__(self, dtype: str, shape: Shape, pieces: Sequence[tuple[Shape, Tensor]], place: MeshPlace) -> None:
-        super().__init__(dtype, shape)
-        self.pieces, self.place = [(offset, piece) for offset, piece in pieces if piece.numel], place
+        super().__init__(shared(dtype), shared(shape))
+        filled = tuple(piece for _, piece in pieces if piece.numel)
+        self._pieces = filled[0] if len(filled) == 1 else filled
+        self._layout = shared((place, tuple(offset for offset, piece in pieces if piece.numel)))
+
+    @property
+    def place(self) -> MeshPlace:
+        return self._layout[0]
+
+    @property
+    def offsets(self) -> tuple[Shape, ...]:
+        return self._layout[1]
+
+    @property
+    def pieces(self) -> tuple[Tensor, ...]:
+        return (self._pieces,) if isinstance(self._pieces, Tensor) else self._pieces
 
     def fill(self, box: Box, out: Array) -> None:
         raise UnsupportedError(f"a distributed {self} was saved where no rank's parts are expected, so it is not read")

@@ -7,8 +7,6 @@ each storage after its count of elements.
 import io
 import struct
 import zipfile
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
@@ -56,6 +54,7 @@ class _Archive(io.RawIOBase):
         self._blocks: dict[int, bytes] | None = {}
         self._records: dict[str, zipfile.ZipInfo] = {}
         self._ranges: dict[str, FileRange] = {}
+        self._locate = self._data_start  # bound once, for all ranges
 
     def load(self, shards: bool) -> Any:
         refuse_lfs_pointer(head := self._bytes(0, 64), self._where)
@@ -93,7 +92,8 @@ class _Archive(io.RawIOBase):
         record = self._record(name)
         if record.file_size > MAX_PICKLE_BYTES:
             raise CorruptError(f"{self._where} has a {name} of more than {MAX_PICKLE_BYTES} bytes")
-        data = self._bytes(self.data_start(record.header_offset, record.file_size) - self._start, record.file_size)
+        start = self._data_start(self._start + record.header_offset, record.file_size)
+        data = self._bytes(start - self._start, record.file_size)
         if self._folder.checks_crc and record.CRC not in (0, zipfile.crc32(data)):  # type: ignore[attr-defined]
             raise CorruptError(f"{self._where} is damaged: {name} does not match its CRC; copy the file again")
         return data
@@ -101,20 +101,20 @@ class _Archive(io.RawIOBase):
     def _storage(self, key: str, count: int, itemsize: int) -> FileRange:
         if key not in self._ranges:
             record = self._record(f"data/{key}")
-            start = _DataStart(self, record.header_offset, record.file_size)
             header = self._start + record.header_offset
-            self._ranges[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC, header)
+            self._ranges[key] = FileRange(self._folder, self._file, header, record.file_size, record.CRC, self._locate)
         if self._ranges[key].nbytes != count * itemsize:
             raise CorruptError(f"{self._where} is damaged: storage {key[:40]} does not have the size that it should")
         return self._ranges[key]
 
-    def data_start(self, offset: int, nbytes: int) -> int:
-        header = self._bytes(offset, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
-        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
-        start: int = offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
-        if magic != ZIP_MAGIC or start + nbytes > self._nbytes:
-            raise CorruptError(f"{self._where} is damaged: the header at byte {self._start + offset} is unreadable")
-        return self._start + start
+    def _data_start(self, header: int, nbytes: int) -> int:
+        """Where in the file the data begins of the member whose header is at the file's byte `header`."""
+        fields = self._bytes(header - self._start, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(fields)
+        start: int = header + _LOCAL_HEADER.size + name_bytes + extra_bytes
+        if magic != ZIP_MAGIC or start + nbytes > self._start + self._nbytes:
+            raise CorruptError(f"{self._where} is damaged: the header at byte {header} is unreadable")
+        return start
 
     def _bytes(self, at: int, count: int) -> bytes:
         count = max(min(count, self._nbytes - at), 0)
@@ -140,18 +140,6 @@ class _Archive(io.RawIOBase):
         return at
 
 
-@dataclass(frozen=True, slots=True)
-class _DataStart:
-    """Finds where a member's data starts, when that is first needed. It is a fraction of the size of a `partial`."""
-
-    archive: _Archive
-    offset: int
-    nbytes: int
-
-    def __call__(self) -> int:
-        return self.archive.data_start(self.offset, self.nbytes)
-
-
 def is_legacy(head: bytes) -> bool:
     return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
@@ -175,7 +163,7 @@ def _parse_legacy(data: bytes, folder: Folder, file: str, start: int, nbytes: in
 
     def find_storage(key: str, count: int, itemsize: int) -> FileRange:
         if key not in ranges:
-            ranges[key] = FileRange(folder, file, partial(data_start, key, count), count * itemsize)
+            ranges[key] = FileRange(folder, file, 0, count * itemsize, 0, lambda *_: data_start(key, count))
         if ranges[key].nbytes != count * itemsize:
             raise CorruptError(f"{where} is damaged: storage {key!r} has two sizes")
         return ranges[key]

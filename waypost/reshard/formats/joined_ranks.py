@@ -1,6 +1,7 @@
 """Joins the files in which each rank saved its DTensors or ShardedTensors, by the placements that these carry."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from math import prod
@@ -9,6 +10,7 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.rank_shards import RankShard
+from waypost.reshard.files.read_ahead import small_read_threads
 from waypost.reshard.files.state_dict_reader import fill_from_state_dict, sanitize
 from waypost.reshard.files.torch_pickle import RankShardError
 from waypost.reshard.files.torch_reader import read_torch
@@ -33,8 +35,23 @@ _RANK_FILE = re.compile(r"(.*?)[._-]?(?<![a-z])(?:rank|shard)[._-]?(\d{1,9})(.*)
 
 def read_ranks(folder: Folder, files: Sequence[str], contents: Contents, path: Path = ()) -> list[tuple[str, Any]]:
     """What each file holds, as plain data with `RankShard`s in it."""
-    saved = in_parallel((partial(read_torch, folder, file, shards=True) for file in files), folder.storage.read_threads)
-    return [(folder.describe(file), sanitize(one, path, contents)) for file, one in zip(files, saved, strict=True)]
+
+    def read_one(file: str, like: Any = None) -> Any:
+        return _sharing(sanitize(read_torch(folder, file, shards=True), path, contents), like)
+
+    first = read_one(files[0])
+    others = in_parallel((partial(read_one, file, first) for file in files[1:]), small_read_threads(folder.storage))
+    return list(zip(map(folder.describe, files), [first, *others], strict=True))
+
+
+def _sharing(value: Any, like: Any) -> Any:
+    """`value` with the keys and equal step counters of another rank's, which else take as much memory as shards."""
+    if type(value) not in (dict, OrderedDict) or not isinstance(like, dict) or list(value) != list(like):
+        return value
+    items = {key: _sharing(value[key], other) for key, other in like.items()}
+    if "step" in items and equal_values(items["step"], like["step"]):
+        items["step"] = like["step"]
+    return type(value)(items)
 
 
 def shards_in(value: Any) -> list[RankShard]:
@@ -119,9 +136,9 @@ class RankJoiner:
             if shard.place.shape != first.place.shape:
                 meshes = f"{list(first.place.shape)} ranks in {where} and on {list(shard.place.shape)} in {other}"
                 raise MismatchError(f"{name} lies on {meshes}, so they are not of one run")
-            for offset, piece in shard.pieces:
+            for offset, piece in zip(shard.offsets, shard.pieces, strict=True):
                 copies.setdefault(Box(offset, piece.shape), []).append((other, piece))
-        key = (first.shape, *((box, id(piece)) for box, held in copies.items() for _, piece in held))
+        key = (first.shape, *(part for _, shard in ranks for part in (shard.offsets, *shard.pieces)))
         if key not in self._joined or not copies:
             parts = [(box.offset, replicated(held, f"a shard of {name}")) for box, held in copies.items()]
             self._joined[key] = join(first.dtype, first.shape, parts, f"{name} in {self._contents.url}")

@@ -21,6 +21,7 @@ from waypost.reshard.model.contents import Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import is_optimizer, optimizer_of, saved_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor, concat
+from waypost.reshard.spec.param_state import equal_values
 from waypost.universal_format.manifest import GROUPS_KEY
 
 _Slots = dict[Any, Any]
@@ -35,12 +36,14 @@ def read_optimizer(ranks: ByRank, key: str, role: Contents, layout: RoleLayout, 
     entries = {one: [(where, saved.get("state", {}).get(one, {})) for where, saved in ranks] for one in ids}
     parameters = units.distinct(layout.parameters or [], role.weights)
     given = options.names_for(key) or saved_names(ranks[0][1])
-    if not given and len(ids) > len(parameters) and len(groups) == 1 and all(map(is_adapter, role.model)):
+    if len(ids) > len(given or parameters) and len(groups) == 1 and all(map(is_adapter, role.model)):
         layout.absent = [at for at, one in enumerate(ids) if not any(slots for _, slots in entries[one])]
         entries = {one: held for one, held in entries.items() if any(slots for _, slots in held)}
         groups = [groups[0] | {"params": list(entries)}]
     saved = {**ranks[0][1], GROUPS_KEY: groups}
     slots = [slot for held in entries.values() for _, own in held for slot in own.values()]
+    if any(not isinstance(slot, Tensor) and any(tensors_in(slot)) for slot in slots):
+        raise UnsupportedError(f"{key} has slots with tensors inside them, as when quantised, so they cannot be joined")
     if any(isinstance(slot, RankShard) for slot in slots) or layout.strategy == "fsdp2":
         if ranks[1:] and any(_is_elementwise(slot) and not isinstance(slot, RankShard) for slot in slots):
             raise UnsupportedError(f"{key} has slots that are no DTensors, as when quantised, so they cannot be joined")
@@ -108,6 +111,8 @@ def _joined_pieces(ranks: ByRank, shards: int, what: str) -> _Slots:
     for kind in dict.fromkeys(kind for _, slots in ranks for kind in slots):
         held = [(where, slots[kind]) for where, slots in ranks if kind in slots]
         if not all(_is_elementwise(slot) for _, slot in held):
+            if kind != "step" and not all(equal_values(held[0][1], slot) for _, slot in held):
+                raise UnsupportedError(f"{what}/{kind} is computed from each rank's piece, so it cannot be joined")
             joined[kind] = agreed(held, f"{what}/{kind}")
             continue
         copies = ([(where, slots[kind]) for where, slots in ranks[at::shards] if kind in slots] for at in range(shards))

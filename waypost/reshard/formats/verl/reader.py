@@ -1,7 +1,7 @@
 """Reading a verl run, one step of it, or one role of a step."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -120,20 +120,8 @@ def _rank_files(folder: Folder, layout: RoleLayout) -> dict[str, list[str]]:
 def _read_role(folder: Folder, role: str, key: str, layout: RoleLayout, options: ReadOptions) -> Contents:
     """One role's model, scheduler, side files and optimizer, which has the given key."""
     files, contents = _rank_files(folder, layout), Contents("", folder.url)
-    if (buffers := options.settings.get("buffers")) not in (None, "rank0"):
-        raise UsageError(f"buffers can only be set to rank0, not {str(buffers)[:40]}")
     find_config(contents, folder, options)
-    ranks = read_ranks(folder, files["model"], contents, (MODEL,))
-    _read_mesh(ranks, layout)
-    joined = RankJoiner(contents, buffers_of_rank_zero=bool(buffers)).join(ranks, (MODEL,))
-    contents.model = model_of(joined, contents)
-    names = bare_names(list(map(str, joined)))
-    sharded = [names[str(name)] for name, value in ranks[0][1].items() if shards_in(value)]
-    layout.parameters = sharded or verl.likely_parameters(contents.weights)
-    if layout.strategy != "fsdp2":
-        _restore_ties(contents, layout.parameters)
-    if not sharded and "parameters" in options.settings:
-        layout.parameters = verl.given_parameters(options.settings["parameters"], contents.weights, folder.url)
+    _read_model(contents, read_ranks(folder, files["model"], contents, (MODEL,)), layout, options.settings)
     if options.config is None:
         _name_value_model(contents)
     if "extra_state" in files:
@@ -153,6 +141,21 @@ def _read_role(folder: Folder, role: str, key: str, layout: RoleLayout, options:
     hybrid = f", fsdp_size {layout.fsdp_size}" if layout.fsdp_size > 0 else ""
     contents.format = f"verl {version}, world size {layout.world_size}{hybrid}"
     return contents
+
+
+def _read_model(contents: Contents, ranks: ByRank, layout: RoleLayout, settings: Mapping[str, Any]) -> None:
+    if (buffers := settings.get("buffers")) not in (None, "rank0"):
+        raise UsageError(f"buffers can only be set to rank0, not {str(buffers)[:40]}")
+    _read_mesh(ranks, layout)
+    joined = RankJoiner(contents, buffers_of_rank_zero=bool(buffers)).join(ranks, (MODEL,))
+    contents.model = model_of(joined, contents)
+    names = bare_names(list(map(str, joined)))
+    sharded = [names[str(name)] for name, value in ranks[0][1].items() if shards_in(value)]
+    layout.parameters = sharded or verl.likely_parameters(contents.weights)
+    if layout.strategy != "fsdp2":
+        _restore_ties(contents, layout.parameters)
+    if not sharded and "parameters" in settings:
+        layout.parameters = verl.given_parameters(settings["parameters"], contents.weights, contents.url)
 
 
 def _read_mesh(ranks: ByRank, layout: RoleLayout) -> None:

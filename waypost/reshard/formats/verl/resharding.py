@@ -3,12 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import lru_cache, partial
 from typing import Any
 
 from waypost.errors import UnsupportedError, some_of
 from waypost.reshard.files.shard_pickles import DTensors, ShardedTensors
 from waypost.reshard.formats.verl import units
 from waypost.reshard.formats.verl.layout import RoleLayout
+from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.tensors import Tensor, concat
 from waypost.reshard.spec.param_state import equal_values
 from waypost.universal_format.manifest import GROUPS_KEY
@@ -26,7 +28,7 @@ class ShardedRole:
         assert layout.world_size
         self._model, self._optimizer, self._layout = model, optimizer, layout
         self._shards = layout.world_size if layout.fsdp_size < 0 else layout.fsdp_size
-        self._cutters = [self._cutter(rank, layout.world_size) for rank in range(layout.world_size)]
+        self._cutter_of = lru_cache(1)(partial(self._cutter, world_size=layout.world_size))
         self._parameters = {id(model[name]) for name in layout.parameters or ()}
         if scalars := [name for name in layout.parameters or () if not model[name].shape]:
             raise UnsupportedError(f"FSDP cannot shard {some_of(scalars)}, a parameter with no axis")
@@ -34,7 +36,7 @@ class ShardedRole:
 
     def model_of(self, rank: int) -> dict[str, Any]:
         cut = {id(value): value for value in self._model.values()}
-        cut |= {key: self._cutters[rank](cut[key]) for key in self._parameters}
+        cut |= {key: self._cutter_of(rank)(cut[key]) for key in self._parameters}
         return OrderedDict((name, cut[id(value)]) for name, value in self._model.items())
 
     def optimizer_of(self, rank: int) -> dict[Any, Any]:
@@ -60,10 +62,10 @@ class ShardedRole:
     def _entries_by_group(self, optimizer: Mapping[Any, Any]) -> list[list[_Entry]]:
         state, layout, listed = optimizer["state"], self._layout, [group["params"] for group in optimizer[GROUPS_KEY]]
         for name, slots in state.items():
-            for kind, slot in slots.items():
-                if isinstance(slot, Tensor) and slot.shape not in ((), self._model[name].shape):
+            for path, slot in tensors_in(slots):
+                if path[1:] or slot.shape not in ((), self._model[name].shape):
                     raise UnsupportedError(
-                        f"{kind} of {name} does not have the parameter's shape, so FSDP cannot cut it; {WEIGHTS_ALONE}"
+                        f"{path[0]} of {name} lacks the parameter's shape, so FSDP cannot cut it; {WEIGHTS_ALONE}"
                     )
         if layout.strategy == "fsdp2":
             groups = [[self._by_rows(state.get(name, {})) for name in names] for names in listed]
@@ -81,7 +83,7 @@ class ShardedRole:
         return groups
 
     def _by_rows(self, slots: _Slots) -> _Entry:
-        return lambda rank: _mapped(slots, self._cutters[rank])
+        return lambda rank: _mapped(slots, self._cutter_of(rank))
 
     def _pieces(self, unit: Sequence[str], state: Mapping[str, _Slots]) -> dict[str, _Entry]:
         """With `use_orig_params`, a rank has state for the part of each parameter that is in its share."""

@@ -1,14 +1,15 @@
 """Writing a run that verl resumes at a given world size, and that its model merger reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.inputs import check_ranks
-from waypost.reshard.files.output import Output, OutputFile, TensorSegment
+from waypost.reshard.files.output import Output, OutputFile, Segment, TensorSegment, files_on_demand
 from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE, json_bytes, keep_generated_config
-from waypost.reshard.files.torch_writer import to_state_dict
+from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
 from waypost.reshard.formats.hf.asking import NotDescribedError, ask_architecture
 from waypost.reshard.formats.hf.names import architecture_of, shapes_of
 from waypost.reshard.formats.stock.generators import take_generators
@@ -19,6 +20,7 @@ from waypost.reshard.formats.verl import units
 from waypost.reshard.formats.verl.layout import CRITIC, CRITIC_OPTIMIZER, FILES, RoleLayout, RunLayout
 from waypost.reshard.formats.verl.lora import lora_file_of
 from waypost.reshard.formats.verl.resharding import WEIGHTS_ALONE, ShardedRole
+from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.contents import GENERATORS, MODEL, OPTIMIZER, STEP, Contents
 from waypost.reshard.model.optimizer_states import is_module_state, same_options
 from waypost.reshard.model.options import WriteOptions
@@ -249,16 +251,20 @@ def _role_files(
     folder: str, model: Mapping[str, Any], optimizer: Any, scheduler: Any, generators: Sequence[Any], layout: RoleLayout
 ) -> list[OutputFile]:
     assert layout.world_size
-    role, files = ShardedRole(model, optimizer, layout), []
+    role, files, makers = ShardedRole(model, optimizer, layout), [], {}
+    kinds = {"model": role.model_of} | ({} if optimizer is None else {"optim": role.optimizer_of})
+
+    def segments_of(saved_by: Callable[[int], Any], rank: int) -> list[Segment]:
+        return torch_segments(saved_by(rank))
+
     for rank in range(layout.world_size):
         extra = {"lr_scheduler": scheduler}
         if rank < len(generators) and isinstance(rng := generators[rank], dict):
             extra["rng"] = rng | {"numpy": _without_tensors(rng.get("numpy"))}
-        saved = {"model": role.model_of(rank), "extra_state": extra}
-        if optimizer is not None:
-            saved["optim"] = role.optimizer_of(rank)
-        for kind, value in saved.items():
-            files.append(torch_file(f"{folder}/{verl.rank_file(kind, layout.world_size, rank)}", value))
+        files.append(torch_file(f"{folder}/{verl.rank_file('extra_state', layout.world_size, rank)}", extra))
+        for kind, saved_by in kinds.items():
+            makers[f"{folder}/{verl.rank_file(kind, layout.world_size, rank)}"] = partial(segments_of, saved_by, rank)
+    files += files_on_demand(makers, [tensor for _, tensor in tensors_in([model, optimizer])])
     config = {"FSDP_version": 1 if layout.strategy == "fsdp" else 2, "world_size": layout.world_size}
     return [*files, OutputFile(f"{folder}/{verl.FSDP_CONFIG}", [json_bytes(config)])]
 
