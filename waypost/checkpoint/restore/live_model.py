@@ -12,7 +12,7 @@ from waypost.architectures.describing import describe_names
 from waypost.architectures.tracing import has_conversions, trace_loading
 from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.placement import Placer
-from waypost.reshard.formats.stock.adapter_settings import PEFT_PREFIX, plain_name
+from waypost.reshard.formats.peft.settings import PEFT_PREFIX, plain_name
 from waypost.reshard.model.architecture import Architecture, LiveAdapters, LiveModel
 from waypost.reshard.model.rearrangement import Rearrangement
 from waypost.universal_format.boxes import Shape

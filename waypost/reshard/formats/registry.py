@@ -185,8 +185,8 @@ FORMATS = (
     ),
     PEFT := _stock(
         "peft",
-        reader="stock.adapter_reader:read",
-        writer="stock.peft:write",
+        reader="peft.reader:read",
+        writer="peft.writer:write",
         signs=_PEFT,
         marker=r"adapter_config\.json",
     ),

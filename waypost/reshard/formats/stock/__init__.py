@@ -1,6 +1,5 @@
-"""The ways out of a waypost run: the files that transformers, peft, the Trainer and Accelerate would have saved.
+"""The folders that the Trainer and Accelerate save by themselves, and the ways out of a waypost run.
 
-`pretrained` opens the config, tokenizer and settings that the run has stored, and `merging` merges its adapters.
-The `adapter_*` modules read an adapter's folder, and work out from its config what a run would have stored.
-`peft`, `trainer` and `accelerate` are writers. The last two share `layouts` and `training`.
+`reader` reads such a folder with `folder`, `optimizers`, `trainer_groups` and `generators`. `trainer` and `accelerate`
+write one, and share `layouts` and `training`. `pretrained` opens the config, tokenizer and settings of a run.
 """

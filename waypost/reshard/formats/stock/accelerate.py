@@ -7,11 +7,11 @@ from waypost.errors import UnsupportedError
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.safetensors import safetensors_segments
 from waypost.reshard.formats.deepspeed.layout import ENGINE
-from waypost.reshard.formats.stock.adapter_names import is_adapter_alone
+from waypost.reshard.formats.peft.names import is_adapter_alone
+from waypost.reshard.formats.peft.writer import output_of
 from waypost.reshard.formats.stock.folder import name_at
 from waypost.reshard.formats.stock.generators import take_generators
 from waypost.reshard.formats.stock.layouts import deepspeed_files, fsdp_files, layout_of, state_of
-from waypost.reshard.formats.stock.peft import output_of
 from waypost.reshard.formats.stock.pretrained import files_of
 from waypost.reshard.formats.stock.training import (
     check_exact,

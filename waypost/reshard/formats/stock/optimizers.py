@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from waypost.errors import UnsupportedError
-from waypost.reshard.formats.stock.adapter_names import is_adapter_alone, take_live_names
+from waypost.reshard.formats.peft.names import is_adapter_alone, take_live_names
 from waypost.reshard.formats.stock.folder import StateFolder
 from waypost.reshard.formats.stock.trainer_groups import names_in_trainers_groups
 from waypost.reshard.model.containers import StateLevel

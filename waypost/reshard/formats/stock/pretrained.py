@@ -7,9 +7,9 @@ import msgspec
 from waypost.errors import CorruptError, some_of
 from waypost.reshard.files.side_files import checked_file_name, config_file_of, set_in_config, with_files
 from waypost.reshard.files.side_names import is_processor_file
-from waypost.reshard.formats.stock.adapter_base import merge_into_base
-from waypost.reshard.formats.stock.adapter_records import record_adapters
-from waypost.reshard.formats.stock.merging import drop_quantisation, merged, prepare_base
+from waypost.reshard.formats.peft.base import merge_into_base
+from waypost.reshard.formats.peft.merging import drop_quantisation, merged, prepare_base
+from waypost.reshard.formats.peft.records import record_adapters
 from waypost.reshard.formats.stock.sentence_modules import take_modules
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.dequantising import dequantise_subclasses

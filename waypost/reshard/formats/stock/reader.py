@@ -16,8 +16,8 @@ from waypost.reshard.files.state_dict_reader import sanitize, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.formats.hf import reader as hf
+from waypost.reshard.formats.peft.names import leave_base_alone
 from waypost.reshard.formats.registry import DEEPSPEED, PEFT, format_in
-from waypost.reshard.formats.stock.adapter_names import leave_base_alone
 from waypost.reshard.formats.stock.folder import (
     ARGUMENTS_FILE,
     FSDP_MODEL,

@@ -13,8 +13,8 @@ from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.formats.deepspeed.layout import ENGINE
 from waypost.reshard.formats.hf.shards import lay_out_shards
-from waypost.reshard.formats.stock import peft
-from waypost.reshard.formats.stock.adapter_names import is_adapter_alone
+from waypost.reshard.formats.peft import writer as peft
+from waypost.reshard.formats.peft.names import is_adapter_alone
 from waypost.reshard.formats.stock.folder import STATE_FILE
 from waypost.reshard.formats.stock.generators import take_generators, trainer_file
 from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of

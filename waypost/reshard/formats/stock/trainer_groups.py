@@ -14,7 +14,7 @@ from typing import Any
 from waypost.errors import UnsupportedError
 from waypost.reshard.formats.hf.asking import ask_architecture
 from waypost.reshard.formats.hf.names import shapes_of
-from waypost.reshard.formats.stock.adapter_names import base_config, is_adapter_alone, lora_parameters
+from waypost.reshard.formats.peft.names import base_config, is_adapter_alone, lora_parameters
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.families import built_in_architecture, class_in, count_in
 from waypost.reshard.model.tensors import Tensor

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, as_file
-from waypost.reshard.formats.stock.adapter_settings import DEFAULT, PEFT_PREFIX
+from waypost.reshard.formats.peft.settings import DEFAULT, PEFT_PREFIX
 from waypost.reshard.formats.verl.layout import LORA_FILE
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.tensors import Tensor

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from waypost.errors import WaypostError
-from waypost.reshard.formats.stock.adapter_base import named_base
-from waypost.reshard.formats.stock.adapter_settings import (
+from waypost.reshard.formats.peft.base import named_base
+from waypost.reshard.formats.peft.settings import (
     DEFAULT,
     PEFT_PREFIX,
     held_prefix,

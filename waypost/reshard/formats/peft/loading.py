@@ -5,7 +5,7 @@ from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, some_of
 from waypost.reshard.formats.hf.names import ONE_EXPERT
-from waypost.reshard.formats.stock.adapter_settings import (
+from waypost.reshard.formats.peft.settings import (
     DEFAULT,
     LORA_KEY,
     PEFT_PREFIX,

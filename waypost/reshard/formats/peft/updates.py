@@ -6,7 +6,8 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, some_of
-from waypost.reshard.formats.stock.adapter_settings import (
+from waypost.reshard.formats.peft.merging import refuse_merge
+from waypost.reshard.formats.peft.settings import (
     LORA_KEY,
     Settings,
     is_named,
@@ -14,7 +15,6 @@ from waypost.reshard.formats.stock.adapter_settings import (
     plain_name,
     scaling_of,
 )
-from waypost.reshard.formats.stock.merging import refuse_merge
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.pretrained import LoraRecord, MergeRecord, TokensRecord
 from waypost.reshard.model.tensors import Tensor

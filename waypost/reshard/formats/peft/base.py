@@ -26,7 +26,8 @@ from waypost.reshard.formats.hf.asking import NotDescribedError
 from waypost.reshard.formats.hf.base import weights_in
 from waypost.reshard.formats.hf.names import architecture_of, leave_out
 from waypost.reshard.formats.hf.shards import find_shards
-from waypost.reshard.formats.stock.adapter_settings import (
+from waypost.reshard.formats.peft.merging import apply_merge, prepare_base, refuse_merge
+from waypost.reshard.formats.peft.settings import (
     DEFAULT,
     PEFT_PREFIX,
     Settings,
@@ -37,8 +38,7 @@ from waypost.reshard.formats.stock.adapter_settings import (
     plain_name,
     unmergeable,
 )
-from waypost.reshard.formats.stock.adapter_updates import adapted_modules, merge_record
-from waypost.reshard.formats.stock.merging import apply_merge, prepare_base, refuse_merge
+from waypost.reshard.formats.peft.updates import adapted_modules, merge_record
 from waypost.reshard.model.arithmetic import FLOATS, cast, look_same, replicated
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.options import ReadOptions

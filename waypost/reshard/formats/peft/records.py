@@ -7,9 +7,9 @@ from contextlib import suppress
 from waypost.errors import MismatchError, UnsupportedError, UsageError, WaypostError, some_of
 from waypost.reshard.files.folder import folder_or_file
 from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE, without_adapter_configs
-from waypost.reshard.formats.stock.adapter_base import EMBEDDING, HEAD, named_base, vocabulary_of
-from waypost.reshard.formats.stock.adapter_reader import read_file, weight_file_in
-from waypost.reshard.formats.stock.adapter_settings import (
+from waypost.reshard.formats.peft.base import EMBEDDING, HEAD, named_base, vocabulary_of
+from waypost.reshard.formats.peft.reader import read_file, weight_file_in
+from waypost.reshard.formats.peft.settings import (
     DEFAULT,
     LORA_KEY,
     PEFT_PREFIX,

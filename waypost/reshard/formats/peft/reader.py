@@ -9,8 +9,8 @@ from waypost.reshard.files.state_dict_reader import model_of
 from waypost.reshard.files.unread import leave_unread
 from waypost.reshard.formats.hf.shards import ShardFiles, read_shards
 from waypost.reshard.formats.hf.training import read_step
-from waypost.reshard.formats.stock.adapter_loading import fit_to_live_model
-from waypost.reshard.formats.stock.adapter_settings import DEFAULT, held_prefix, settings_in
+from waypost.reshard.formats.peft.loading import fit_to_live_model
+from waypost.reshard.formats.peft.settings import DEFAULT, held_prefix, settings_in
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions
 
