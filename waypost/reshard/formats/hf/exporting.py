@@ -35,7 +35,7 @@ _FAMILY_SPECS = ("experts", "mixtral")
 
 
 def stored_model(contents: Contents, config: Config, settings: Mapping[str, Any]) -> tuple[dict[str, Tensor], Config]:
-    """The tensors for the files, and their config. `contents` is left with the live model's names, for the report."""
+    """The tensors for the files, and their config."""
     contents.parameters |= {_PREFIX, _LEAVE_OUT}
     if (pattern := settings.get(_LEAVE_OUT)) is not None:
         patterns = list(map(str, pattern)) if isinstance(pattern, list | tuple) else str(pattern).split(",")

@@ -33,6 +33,11 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     is_copy = text is not None and contents.is_hf_model and not options.dtype
     if config and not is_copy and not quantisation_of(contents):
         config = _with_dtype(config, contents)
+    # The report lists what the files hold, and the tied names that they leave out.
+    written = set(map(id, weights.values()))
+    contents.model = weights | {
+        name: contents.model[name] for name in contents.ties() if id(contents.model[name]) in written
+    }
     files, closing = lay_out_shards(weights, options.shard_bytes, contents)
     others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
     files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
