@@ -181,6 +181,7 @@ def published(kind, folder):
                 model.save_pretrained(folder / "published")
                 if kind == "qwen2_5_omni":  # Its publishers add this file, without which it does not load.
                     torch.save({}, folder / "published/spk_dict.pt")
+                if kind in ("qwen2_5_omni", "jev"):  # Their from_pretrained cannot give its findings.
                     return model
                 _, found = type(model).from_pretrained(folder / "published", output_loading_info=True, **_OFFLINE)
                 if not any(found.values()):

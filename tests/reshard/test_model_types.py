@@ -131,6 +131,13 @@ def test_a_lost_expert_is_an_error_both_ways(lost, tmp_path):
         waypost.convert(folder, tmp_path / "out", to="hf")
 
 
+def test_a_table_that_is_never_saved_must_have_been_computed(tmp_path):
+    model = published("marian", tmp_path)
+    model.model.encoder.embed_positions.weight.data.zero_()  # as to_empty() may leave it
+    with pytest.raises(MismatchError, match=r"missing from the checkpoint: model/model\.encoder\.embed_positions"):
+        waypost.load(tmp_path / "published", into={"model": model})
+
+
 def test_a_folder_becomes_a_run_that_a_checkpointer_resumes(tmp_path):
     truth = published("gemma3", tmp_path)
     waypost.convert(tmp_path / "published", tmp_path / "run", to="sharded")

@@ -75,8 +75,9 @@ def _tied_names(model: Any, state: dict[str, torch.Tensor]) -> dict[str, str]:
 
 
 def _in_float32(model: Any, state: dict[str, torch.Tensor], dtype: torch.dtype) -> list[str]:
+    wide = torch.float32, torch.float64
     listed = _any_of([pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)])
-    return [name for name, tensor in state.items() if tensor.dtype == torch.float32 or re.search(listed, name)]
+    return [name for name, tensor in state.items() if tensor.dtype in wide or re.search(listed, name)]
 
 
 def _any_of(patterns: Any) -> str:

@@ -28,10 +28,17 @@ def live_model(module: nn.Module) -> LiveModel:
     if (model := _transformers_model(module)) is None:
         return LiveModel(Architecture(type(module).__name__, dict.fromkeys(state, ()), tied=tied), None, adapters)
     architecture = describe_names(model, state)
+    architecture.unsaved = [name for name in architecture.unsaved if _is_computed(state[name], name)]
     # Sharding or `to_empty()` may have parted what the config ties.
     by_config = getattr(model, "all_tied_weights_keys", {})
     architecture.tied = {name: owner for name, owner in by_config.items() if {name, owner} <= state.keys()} | tied
     return LiveModel(architecture, partial(_loading, model, state), adapters)
+
+
+def _is_computed(table: torch.Tensor, name: str) -> bool:
+    """What transformers never saves is a table of sines. One that `to_empty()` has left blank counts as missing."""
+    local = Placer().locate(table, (name,))[0]
+    return not local.numel() or 0.99 <= local.detach().abs().max().item() <= 1
 
 
 def _transformers_model(module: nn.Module) -> Any:

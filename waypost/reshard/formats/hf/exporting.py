@@ -131,8 +131,9 @@ def _unwrap(contents: Contents, prefix: str, *, is_chosen: bool = False) -> None
 
 
 def _under_a_prefix(contents: Contents, config: Config, architecture: Architecture) -> dict[str, Tensor]:
-    prefix = architecture.wrapper_prefix(contents.model)
+    prefix = "."  # If none can be found, the empty one is still tried.
     try:
+        prefix = architecture.wrapper_prefix(contents.model)
         return _tried(contents, partial(_as_saved, config, architecture, prefix))
     except MismatchError:
         # Stored names, such as `language_model.model.norm`, can look like a wrapper's.
