@@ -88,7 +88,7 @@ def test_round_robin_gradients_resume_without_them(tmp_path):
 def test_the_trainers_four_ranks_resume_as_three(tmp_path, stage):
     live = run(programs.train_with_trainer, 4, tmp_path, tmp_path / "output", stage)
     contents = contents_of(tmp_path / "output" / "checkpoint-3")
-    assert contents.format == f"DeepSpeed ZeRO-{stage}, DP 4"
+    assert contents.format == f"Trainer, DeepSpeed ZeRO-{stage}, DP 4"
     assert (contents.config["model_type"], contents.rest["scheduler"]["last_epoch"]) == ("llama", 3)
     waypost.convert(tmp_path / "output" / "checkpoint-3", tmp_path / "universal", to="deepspeed")
     resumed = run(programs.resume_llama, 3, tmp_path, tmp_path / "universal", stage)

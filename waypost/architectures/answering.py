@@ -53,7 +53,7 @@ def _classes_for(config: Any) -> list[str]:
     for key, mapping in vars(modeling_auto).items():
         chosen = mapping.get(config.model_type, ()) if key.endswith("_MAPPING_NAMES") and "MODEL" in key else ()
         names += [chosen] if isinstance(chosen, str) else chosen
-    return [name for name in dict.fromkeys(names) if _model_class(name)]
+    return sorted(filter(_model_class, set(names)))
 
 
 def _architecture(text: str, shapes: dict[str, Shape]) -> Architecture:

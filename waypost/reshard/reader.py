@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -98,6 +99,10 @@ class ForeignReader(FlatReader):
         self.notes = [*contents.notes, *(f"{name} is not read: {why}" for name, why in contents.left_behind)]
 
 
+def _scratch_for(part: Tensor, scratch: Callable[[int], Any]) -> Array:
+    return np.frombuffer(scratch(part.nbytes), part.raw).reshape(part.shape)
+
+
 def _read(batch: list[tuple[Tensor, Box, ReadTarget]]) -> None:
     """Read each part, which is that box of its tensor, into its destination."""
     fills: list[tuple[Tensor, Array]] = []
@@ -106,10 +111,14 @@ def _read(batch: list[tuple[Tensor, Box, ReadTarget]]) -> None:
             whole = np.frombuffer(destination.into, part.raw).reshape(destination.box.shape)
             fills.append((part, view_of(whole, box, destination.box.offset)))
         elif destination.scratch is not None and at == len(batch):  # only the last can be large
-            fills.append((part, np.frombuffer(destination.scratch(part.nbytes), part.raw).reshape(part.shape)))
+            fills.append((part, _scratch_for(part, destination.scratch)))
         else:
             fills.append((part, np.empty(part.shape, part.raw)))
     fill_all(fills)
-    for (_, box, destination), (_, elements) in zip(batch, fills, strict=True):
+    # A device copies from the pinned scratch buffer. The last part is in it already, and the others take turns.
+    for at, (part, box, destination) in reversed(list(enumerate(batch))):
         if callable(destination.into):
+            elements = fills[at][1]
+            if destination.scratch is not None and at < len(batch) - 1:
+                np.copyto(elements := _scratch_for(part, destination.scratch), fills[at][1])
             destination.into(box, elements)
