@@ -115,10 +115,10 @@ def _read(batch: list[tuple[Tensor, Box, ReadTarget]]) -> None:
         else:
             fills.append((part, np.empty(part.shape, part.raw)))
     fill_all(fills)
-    # A device copies from the pinned scratch buffer. The last part is in it already, and the others take turns.
-    for at, (part, box, destination) in reversed(list(enumerate(batch))):
+    for at, ((part, box, destination), (_, elements)) in enumerate(zip(batch, fills, strict=True), 1):
+        if destination.scratch is not None and at < len(batch):
+            # A device copies from pinned memory. The small parts get theirs in turn, so that they can share a buffer.
+            np.copyto(pinned := _scratch_for(part, destination.scratch), elements)
+            elements = pinned
         if callable(destination.into):
-            elements = fills[at][1]
-            if destination.scratch is not None and at < len(batch) - 1:
-                np.copyto(elements := _scratch_for(part, destination.scratch), fills[at][1])
             destination.into(box, elements)
