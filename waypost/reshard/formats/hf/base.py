@@ -29,7 +29,7 @@ def find_base(contents: Contents, folder: Folder, options: ReadOptions) -> None:
 
 
 def base_list(contents: Contents) -> dict[str, Tensor]:
-    """The side file that lists the base's tensors, for the other folder formats. A built-in family needs none."""
+    """The side file that lists the base's tensors, for the other folder formats. A usual Llama needs none."""
     usual = built_in_architecture(contents.config, contents.model)
     if not contents.side_files or (usual and not usual.is_guess and contents.model.keys() == usual.shapes.keys()):
         return {}
