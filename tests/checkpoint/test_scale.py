@@ -1,9 +1,11 @@
 """Small, untimed runs of `scripts/benchmark scale`: calls, bytes and allocations are counted instead."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
 
+import waypost
 from scripts.benchmarks.scale_crowd import Allocations
 from scripts.benchmarks.scale_llama import Llama, Mesh
 from scripts.benchmarks.scale_ranks import ranks_read, restores, saves
@@ -50,7 +52,10 @@ def test_what_a_later_save_sends_and_a_restore_opens_is_the_same_in_any_job(cost
     assert max(cost["restore"].indexes_read for cost in costs.values()) <= 24
 
 
-def test_calls_to_save_restore_and_convert_grow_no_faster_than_the_tensors(tmp_path):
+def test_calls_to_save_restore_and_convert_grow_no_faster_than_the_tensors(tmp_path, monkeypatch):
+    # A save looks through the other runs in its staging folder, and in /dev/shm those of other tests come and go.
+    (staging := tmp_path / "staging").mkdir()
+    monkeypatch.setattr(waypost, "Checkpointer", partial(waypost.Checkpointer, staging_dir=staging))
     calls = {}
     # The first size pays for the imports.
     for tensors in (4, 100, 200, 400):
