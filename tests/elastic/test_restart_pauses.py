@@ -144,9 +144,9 @@ def test_after_the_last_checkpointer_a_pause_is_ignored(forked, restart, memory_
         waypost.save(tmp_path / "export", {"weight": torch.ones(1)})
         return generation()
 
-    job = restart(train, workers=(1, 2))
+    job = restart(train, workers=2)  # With a range, the first generation might not wait for the second worker.
     job.wait_for("user", 2)
-    job.ask(AskScale(1))
+    job.ask(AskScale(1, 1))
     job.wait_for("scaled")
     job.status()
     (tmp_path / "go").touch()

@@ -41,6 +41,15 @@ def test_ranks_follow_the_gpus_and_a_new_node_waits_for_its_local_rank_zero():
     assert job.local_ranks == [[0, 1], [0, 1, 0, 1]]
 
 
+def test_a_spare_that_arrives_early_leaves_no_gap_in_the_first_local_ranks():
+    job = GpuScript(2, spares=1)
+    first, second, spare = job.start(3, node="a", ready=False)
+    for number, gpu in ((first, 0), (spare, 1), (second, 2)):
+        job.gpus[number] = gpu
+        job.say(number, messages.Ready(gpu=gpu))
+    assert job.local_ranks == [[0, 1]]
+
+
 def test_a_spare_stands_in_for_local_rank_zero_until_that_is_back():
     job = GpuScript(2, spares=1)
     job.arrive(0, 1, 2)

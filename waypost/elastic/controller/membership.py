@@ -183,6 +183,13 @@ class WorkerPool:
         """Put each node's local rank 0 before its other workers, since programs leave per-node work to that rank."""
         if not any(worker.gpu for worker in able):
             return able
+        if not self._state.generations:
+            # Local ranks go by arrival, so a spare that overtook another worker would leave a gap in them.
+            on_node: dict[str | None, list[Worker]] = {}
+            for worker in able:
+                on_node.setdefault(worker.node, []).append(worker)
+            places = {node: iter(sorted(by, key=lambda w: w.gpu)) for node, by in on_node.items()}
+            able = [next(places[worker.node]) for worker in able]
         zeros = {worker.node: worker for worker in able if not worker.gpu}
         # A node without one is left out, unless the program has already run there and is not at its end.
         started_nodes = {worker.node for worker in able if worker.joined is not None and not self._is_ending}
