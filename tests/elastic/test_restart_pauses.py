@@ -52,9 +52,10 @@ def test_growing_draining_and_shrinking_lose_no_step(forked, restart, tmp_path):
     job = restart(program("fsdp", 4, until=tmp_path / "go"), workers=(1, 4))
     job.wait_for("step", workers=2)
     forked.add_node("c", 1)
-    job.wait_for("step", workers=3)
+    # The job may have begun with one worker, so the generations' numbers vary.
+    grown = job.wait_for("step", workers=3)["generation"]
     forked.drain_node("a")
-    job.wait_for("step", workers=2, generation=3)
+    job.wait_for("step", workers=2, generation=grown + 1)
     job.ask(AskScale(1))
     last = job.wait_for("step", workers=1)["step"]
     (tmp_path / "go").touch()
