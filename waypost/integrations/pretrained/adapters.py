@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from waypost.integrations.pretrained.modules import is_a, modules_in, only_naming, tensor_names, without_wrappers
+from waypost.reshard.formats.peft.settings import PEFT_PREFIX
 from waypost.reshard.model.pretrained import AdapterRecord, LoraRecord, MergeRecord, TokensRecord
 from waypost.runtime.patching import replaced
 
-_PEFT_PREFIX = "base_model.model."
 # The classes of peft's LoRA layers whose update is known here. A subclass may compute something else.
 _LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "TorchaoLoraLinear")
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
@@ -60,7 +60,7 @@ def _saved_tensors(model: Any, name: str, is_resized: bool) -> dict[str, str]:
     unsaved = {id(buffer) for buffer in model.buffers()}
     if computed := [key for key, tensor in saved.items() if id(tensor) not in names.keys() | unsaved]:
         raise _Refused(f"peft computes {computed[0]} of this {method} adapter as it saves")
-    outer = "" if is_a(model, "PeftModel") else _PEFT_PREFIX
+    outer = "" if is_a(model, "PeftModel") else PEFT_PREFIX
     return {outer + key: names[id(tensor)] for key, tensor in saved.items() if id(tensor) in names}
 
 

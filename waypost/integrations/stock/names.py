@@ -16,11 +16,10 @@ from torch import nn
 
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES
 from waypost.checkpoint.torch_compat.modules import WRAPPED_NAMES
+from waypost.reshard.formats.peft.settings import PEFT_PREFIX
 from waypost.reshard.model.optimizer_states import bare_names
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
-
-_PEFT_PREFIX = "base_model.model."
 
 
 class LiveNames:
@@ -54,8 +53,8 @@ class LiveNames:
             if short != name:
                 # DoRA's magnitudes are saved with no ".weight", and `add_adapter` makes a model with no prefix.
                 forms = (short, short.removesuffix(".weight"))
-                in_files |= {prefix + form: name for form in forms for prefix in ("", _PEFT_PREFIX)}
-        in_files = {_PEFT_PREFIX + name: name for name in self.tensors} | in_files
+                in_files |= {prefix + form: name for form in forms for prefix in ("", PEFT_PREFIX)}
+        in_files = {PEFT_PREFIX + name: name for name in self.tensors} | in_files
         return {in_files.get(name, name): tensor for name, tensor in saved.items()}
 
     def of_model(self, saved: Mapping[str, Any]) -> dict[str, Any]:

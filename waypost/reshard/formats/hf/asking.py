@@ -56,9 +56,9 @@ class _Answerer:
 
     def ask(self, question: Question) -> Answer:
         with self._lock:
-            # One that was waiting may have ended just now.
-            for is_fresh in (False, True) if self._process else (True,):
-                process = self._process = self._start() if is_fresh or not self._process else self._process
+            # One that was waiting may have ended just now, and then a new one is asked.
+            for _ in range(2 if self._process else 1):
+                process = self._process = self._process or self._start()
                 if line := self._exchange(process, msgspec.json.encode(question)):
                     return msgspec.json.decode(line, type=Answer)
         if process.returncode == -signal.SIGALRM:

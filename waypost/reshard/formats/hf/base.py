@@ -30,8 +30,10 @@ def find_base(contents: Contents, folder: Folder, options: ReadOptions) -> None:
 
 def base_list(contents: Contents) -> dict[str, Tensor]:
     """The side file that lists the base's tensors, for the other folder formats. A usual Llama needs none."""
+    if not contents.side_files:
+        return {}
     usual = built_in_architecture(contents.config, contents.model)
-    if not contents.side_files or (usual and not usual.is_guess and contents.model.keys() == usual.shapes.keys()):
+    if usual and not usual.is_guess and contents.model.keys() == usual.shapes.keys():
         return {}
     listed = {name: (tensor.dtype, tensor.shape) for name, tensor in contents.base_weights().items()}
     return {BASE_FILE: Constant(np.frombuffer(msgspec.json.encode(listed), np.uint8))} if listed else {}
