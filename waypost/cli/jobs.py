@@ -33,7 +33,7 @@ _SNAPSHOT_EVERY, _COMPARE_EVERY = JobPolicy.snapshot_every or 0, JobPolicy.compa
 # The flags of `waypost run` that `elastic.run` takes unchanged, under the same name.
 _PASSED_AS_GIVEN = (
     *("workers", "spares", "mode", "checkpoint", "save_every", "max_rollback", "deterministic", "seed"),
-    *("cpus", "gpus", "placement", "address", "events", "balance", "max_failures"),
+    *("cpus", "gpus", "placement", "address", "events", "balance", "max_failures", "replica_size"),
     *("heartbeat_timeout", "hang_timeout", "idle_timeout", "wait_timeout", "unblock_timeout"),
 )
 _NODE_CHARACTERS = 12
@@ -55,15 +55,16 @@ def run(
     checkpoint: Annotated[str | None, _option("Save here, and resume from here.", "ROOT")] = None,
     save_every: Annotated[int | None, _option("By default, as often as is cheap.", "STEPS")] = None,
     checkpoint_option: Annotated[list[str] | None, _option("Such as keep=5. It can be repeated.", "NAME=VALUE")] = None,
+    replica_size: Annotated[int, _option("Workers that share one sharded replica.", "N")] = 1,
     recovery: Annotated[str | None, _option("For a pipeline: exact, stale, checkfree[+].", "METHOD,...")] = None,
     max_rollback: Annotated[int | None, _option("The most that exact recovery may redo.", "STEPS")] = None,
-    snapshot_every: Annotated[int, _option("Of a pipeline's stages; 0 for never.", "STEPS")] = _SNAPSHOT_EVERY,
+    snapshot_every: Annotated[int, _option("Of stages or shards; 0 for never.", "STEPS")] = _SNAPSHOT_EVERY,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="The same bits on any workers.")] = False,
     seed: Annotated[int, _option("For the generators and the order of samples.")] = 0,
     cpus: Annotated[float, _option("CPUs for each worker.")] = 1,
     gpus: Annotated[float, _option("GPUs for each worker.")] = 0,
     resource: Annotated[list[str] | None, _option("A worker's custom resource. It can be repeated.", "NAME=N")] = None,
-    placement: Annotated[str | None, _option("By default, pack with GPUs and else spread.", "pack|spread")] = None,
+    placement: Annotated[str | None, _option("By default, pack GPUs and sharded replicas.", "pack|spread")] = None,
     address: Annotated[str | None, _option("Ray's head; by default RAY_ADDRESS, or a local Ray.", "HOST:PORT")] = None,
     name: Annotated[str | None, _option("What status, scale and drain call the job.")] = None,
     events: Annotated[str | None, _option("Append the event log to this file.", "FILE")] = None,

@@ -53,7 +53,11 @@ def policy_of(
         raise UsageError("recovery= and max_rollback= are for job.pipeline(), which needs mode='loop'")
     if rest["save_every"] and not has_root:
         raise UsageError("save_every needs checkpoint=, the root to save to")
-    valid = _sizes_of(sizes, most)
+    replica_size = count("replica_size", rest.get("replica_size", 1))
+    if replica_size > 1:
+        _check_sharded(mode, rest["recovery"])
+        check_whole_replicas(least, most, replica_size)
+    valid = _sizes_of(sizes, most, replica_size)
     rest |= {name: float(checked_timeout(seconds, name)) for name, seconds in timeouts.items()}
     rest |= {"saves": has_root and mode == LOOP, "program_saves": has_root and mode == RESTART}
     policy = JobPolicy(least, most, mode=mode, sizes=valid, **rest)
@@ -62,13 +66,31 @@ def policy_of(
     return policy
 
 
-def _sizes_of(sizes: Sizes, most: int) -> tuple[int, ...]:
+def _check_sharded(mode: str, recovery: Recovery) -> None:
+    if mode == RESTART:
+        raise UsageError("replica_size= is for mode='loop'; in restart mode the program makes its own device mesh")
+    if recovery != Recovery():
+        raise UsageError("recovery= and max_rollback= are for job.pipeline(), which cannot have replica_size=")
+
+
+def check_whole_replicas(least: int, most: int, replica_size: int) -> None:
+    for bound in (least, most):
+        if bound % replica_size:
+            raise UsageError(
+                f"workers counts workers, not replicas, and {bound} is no multiple of replica_size={replica_size}"
+            )
+
+
+def _sizes_of(sizes: Sizes, most: int, replica_size: int) -> tuple[int, ...]:
     if callable(sizes):
         # Go beyond `most`, since `waypost scale` may raise it.
-        return tuple(size for size in range(1, min(4 * most, MAX_WORKERS) + 1) if sizes(size))
+        return tuple(size for size in range(replica_size, min(4 * most, MAX_WORKERS) + 1, replica_size) if sizes(size))
     if sizes is not None and (isinstance(sizes, str) or not isinstance(sizes, Iterable)):
         raise UsageError(f"sizes must be a list of world sizes, or a function that accepts one, not {sizes!r}")
-    return tuple(sorted({count("each of sizes", size) for size in sizes or ()}))
+    valid = tuple(sorted({count("each of sizes", size) for size in sizes or ()}))
+    if odd := [size for size in valid if size % replica_size]:
+        raise UsageError(f"sizes counts workers, and {odd[0]} is no multiple of replica_size={replica_size}")
+    return valid
 
 
 def resources_of(cpus: float, gpus: float, custom: Mapping[str, float] | None) -> dict[str, float]:
@@ -84,11 +106,11 @@ def resources_of(cpus: float, gpus: float, custom: Mapping[str, float] | None) -
     return resources
 
 
-def packs(placement: Any, gpus: float) -> bool:
-    """Whether to pack workers onto nodes. That is the default for GPUs, which talk much faster inside a node."""
+def packs(placement: Any, gpus: float, replica_size: int = 1) -> bool:
+    """Whether to pack workers onto nodes: by default for GPUs and sharded replicas, which talk faster inside one."""
     if placement not in (None, PACK, SPREAD):
         raise UsageError(f"placement must be {PACK!r} or {SPREAD!r}, not {placement!r}")
-    return bool(gpus) if placement is None else placement == PACK
+    return bool(gpus) or replica_size != 1 if placement is None else placement == PACK
 
 
 def address_of(address: Any) -> str | None:

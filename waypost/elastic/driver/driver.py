@@ -67,6 +67,7 @@ def run(
     workers: int | tuple[int, int] | str = 1,
     spares: int = 0,
     mode: str = LOOP,
+    replica_size: int = 1,
     sizes: arguments.Sizes = None,
     checkpoint: Url | None = None,
     save_every: int | None = None,
@@ -99,6 +100,8 @@ def run(
         workers: How many workers train: a number, or the least and the most. Below the least, the job saves and waits.
         spares: Further workers that wait, warm, to replace lost ones.
         mode: "loop" for `job.steps` or a pipeline; "restart" for any torch.distributed program with a `Checkpointer`.
+        replica_size: How many workers share each replica of a loop's model, sharded over `job.mesh`. `workers`,
+            `spares` and `sizes` still count workers.
         sizes: The valid world sizes, or a function that accepts one. By default all are valid.
         checkpoint: The root to save to and resume from. In restart mode it is only passed on, as `job.checkpoint`.
         save_every: Steps between a loop's saves. By default they are 10 s or more apart, and take a tenth at most.
@@ -106,13 +109,14 @@ def run(
             `storage_options` and `single_writer`.
         recovery: For a pipeline, the method or methods by which a lost stage may be recovered.
         max_rollback: For a pipeline, the most steps that an exact recovery may redo. None sets no limit.
-        snapshot_every: Steps between a pipeline's snapshots; None for none.
+        snapshot_every: Steps between the snapshots of a pipeline or of sharded replicas; None for none.
         deterministic: Sum a loop's gradients in a fixed order, so that its weights do not depend on the world size.
         seed: Seeds a loop's shuffle and random generators. In restart mode each rank gets `seed` plus its rank.
         cpus: The CPUs that each worker asks of Ray, which is also torch's number of threads.
         gpus: The GPUs that each worker asks of Ray. With 1 or more, the backend is NCCL.
         resources: The amounts of Ray's custom resources that each worker needs.
-        placement: "pack" fills one node before the next, and is the default with `gpus`; "spread" uses all in turn.
+        placement: "pack" fills one node before the next, and is the default with `gpus` or `replica_size`; "spread"
+            uses all in turn.
         address: The HOST:PORT of Ray's head, "auto" or "local". By default `$RAY_ADDRESS`, or else a local Ray.
         name: What `waypost status` and the other commands call the job. By default it is made from the time.
         events: A file to append the event log to, in place of the one in the job's folder.
@@ -123,7 +127,7 @@ def run(
         hang_timeout: How long a worker may make no progress inside a step.
         idle_timeout: The same in set-up, in a worker's first step, and between steps.
         wait_timeout: How long to wait with fewer than the least number of workers.
-        unblock_timeout: In restart mode, how long a worker may take to come out of a broken group.
+        unblock_timeout: How long a worker may take to come out of a broken replica, or of restart mode's group.
 
     Returns:
         A `Result`, with the function's value and the job's events.
@@ -149,7 +153,8 @@ def run(
     timeouts |= {"wait_timeout": wait_timeout, "unblock_timeout": unblock_timeout}
     choices: dict[str, Any] = {"spares": spares, "max_failures": max_failures, "balance": bool(balance)}
     choices |= {"save_every": save_every, "compare_every": compare_every, "snapshot_every": snapshot_every}
-    choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus)}
+    choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus, replica_size)}
+    choices |= {"replica_size": replica_size}
     policy = arguments.policy_of(workers, sizes, mode, timeouts, has_root=checkpoint is not None, **choices)
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)
     if checkpoint_options and mode == RESTART:
@@ -177,6 +182,7 @@ def run(
         stack.enter_context(registry.announced(folder, server.address, secret))
         started = {"job": name, "mode": mode, "least": policy.least, "most": policy.most, "spares": spares}
         started |= {"root": logged_root(root), "deterministic": deterministic, "pid": os.getpid()}
+        started |= {"replica_size": replica_size}
         log.write("started", started | {"metrics_url": ray_adapter.metrics_url()})
         ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
         return _Driver(name, Controller(policy, 0.0), server, stores, actors, log, ownership).run()
@@ -303,6 +309,11 @@ class _Driver:
                 self.relay = ShareRelay(form)
                 for worker, part in split_form(replace(form, port=self.stores.advance())):
                     self.server.send([worker], part)
+            case events.Send(workers, messages.Assemble() as order):
+                self.server.send(workers, replace(order, port=self.stores.port_of(order.replica)))
+            case events.Send(workers, messages.Disband() as order):
+                self.server.send(workers, order)
+                self.stores.disband(order.replica)
             case events.Send(workers, message):
                 if isinstance(message, messages.Commit):
                     self.ownership.begin()
@@ -332,7 +343,7 @@ class _Driver:
             least, most = state.least if question.least is None else question.least, question.most
             if question.least is None and most < least:
                 raise UsageError(f"the job's minimum is {least}; lower it too, as in {most}:{most}")
-            arguments.bounds_of((least, most))
+            arguments.check_whole_replicas(*arguments.bounds_of((least, most)), state.policy.replica_size)
             if not state.policy.size_for(most, least, most):
                 sizes = some_of(state.policy.sizes)
                 raise UsageError(f"the job's valid sizes are {sizes}, and none is from {least} to {most}")

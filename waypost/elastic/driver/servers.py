@@ -196,7 +196,7 @@ def _disconnect(connection: socket.socket) -> None:
 
 
 class RendezvousStores:
-    """A TCPStore for each generation. Closing it wakes the workers that wait on it, and leaves no stale key."""
+    """A TCPStore for each generation or replica. Closing it wakes those that wait on it, and leaves no stale key."""
 
     def __init__(self, address: str) -> None:
         self._address = address
@@ -204,6 +204,7 @@ class RendezvousStores:
         self._executor = ThreadPoolExecutor(1, "waypost-stores")
         self._next: Future[list[Any]] | None = None
         self._current: list[Any] = []
+        self._of_replicas: dict[int, list[Any]] = {}
 
     def open(self) -> None:
         """Begin to give each generation a store. Until this is called, they get none."""
@@ -223,8 +224,19 @@ class RendezvousStores:
         if current:
             self._executor.submit(current.clear)
 
+    def port_of(self, replica: int) -> int:
+        """The port of the replica's store, which is opened at the first call."""
+        if replica not in self._of_replicas:
+            self._of_replicas[replica] = self._open()
+        return int(self._of_replicas[replica][0].port)
+
+    def disband(self, replica: int) -> None:
+        self._executor.submit(self._of_replicas.pop(replica, []).clear)
+
     def close(self) -> None:
         self.revoke()
+        for replica in list(self._of_replicas):
+            self.disband(replica)
         self._executor.shutdown()
         if self._next is not None and self._next.exception() is None:
             self._next.result().clear()

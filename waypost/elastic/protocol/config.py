@@ -18,6 +18,7 @@ class JobPolicy:
     most: int  # the maximum
     spares: int = 0
     mode: str = LOOP
+    replica_size: int = 1  # how many workers share one replica of a loop's state
     sizes: tuple[int, ...] = ()  # the valid world sizes; empty for all
     packs: bool = False  # whether workers fill one node before the next, or are spread over all
     program_saves: bool = False  # in restart mode: whether the job was given a root for its program to save to
@@ -30,8 +31,8 @@ class JobPolicy:
     hang_timeout: float = 300.0  # how long a worker may make no progress inside a step
     idle_timeout: float = 3600.0  # the same anywhere else: in set-up, the first step or an evaluation
     wait_timeout: float = 3600.0  # how long the job waits while it has fewer than `least` workers
-    unblock_timeout: float = 15.0  # in restart mode: how long a worker may take to leave a broken group
-    # For a pipeline: where lost layers may come from, and the steps between its snapshots.
+    unblock_timeout: float = 15.0  # how long a worker may take to leave a broken replica, or restart mode's group
+    # Where a pipeline's lost layers may come from, and the steps between snapshots of those or of sharded replicas.
     recovery: Recovery = field(default_factory=Recovery)
     snapshot_every: int | None = 25
 
@@ -45,7 +46,7 @@ class JobPolicy:
 
     def size_for(self, available: int, least: int, most: int) -> int:
         """The largest valid world size from `least` to `most` that `available` workers can fill, or 0."""
-        limit = min(available, most)
+        limit = min(available, most) // self.replica_size * self.replica_size
         size = max((size for size in self.sizes if size <= limit), default=0) if self.sizes else limit
         return size if size >= least else 0
 

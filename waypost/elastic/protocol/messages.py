@@ -2,6 +2,9 @@
 
 A step is a count: a worker that holds step n has applied n updates, and works on the one numbered n. A generation is
 one membership of the workers' group. A message that names an older generation is ignored.
+
+With `replica_size`, a worker is first assembled into a replica, in which its rank is the index of its shard. A worker
+that is in no replica is loose. A generation's members are then whole replicas.
 """
 
 from collections import Counter
@@ -69,9 +72,10 @@ class Ready(_Message, frozen=True):
     holds: int | None = None  # the step of its state, if it has one
     done: bool = False  # it has left its training loop for good
     fault: str = ""  # the error that broke its group, unless the controller revoked the generation first
-    unsaved: int | None = None  # in restart mode: the step of a snapshot that the root lacks
+    unsaved: int | None = None  # in restart mode or when loose: the step of a snapshot that the root lacks
     inventory: LayerInventory | None = None
     gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank in every generation
+    replica: int = 0  # the sharded replica that it is in; 0 if it is loose, or the job has none
 
 
 class Joined(_Message, frozen=True):
@@ -115,7 +119,7 @@ class Saved(_Message, frozen=True):
 
 
 class Restored(_Message, frozen=True):
-    """In restart mode: what the program's Checkpointer found."""
+    """What the program's Checkpointer found in restart mode, or what a sharded replica has restored."""
 
     generation: int
     step: int
@@ -198,6 +202,21 @@ class MemberPosition(Struct, frozen=True, array_like=True):
     nodes: int = 1
 
 
+class Assemble(_Message, frozen=True):
+    """An order for a loose worker to join a new replica, call the function in it, and send `Ready` from its loop."""
+
+    replica: int  # counts from 1, and is never used again
+    position: MemberPosition  # within the replica
+    port: int = 0  # of the replica's TCPStore on the driver's host; the driver fills it in
+    purpose: str = TRAIN  # with `SAVE_ONLY` the workers, which may be of any number, only save their snapshot
+
+
+class Disband(_Message, frozen=True):
+    """The replica is over: leave the function, keep the shard, and send `Ready` as a loose worker."""
+
+    replica: int
+
+
 class Form(_Message, frozen=True):
     """An order to join a new generation. `split_form` cuts it down to each member's `position` and part of `plan`."""
 
@@ -206,12 +225,15 @@ class Form(_Message, frozen=True):
     members: list[int]  # by rank, the worker's number
     nodes: list[int]  # by rank, the index of the worker's node
     step: int = 0
-    sources: list[int] = []  # the ranks that hold the state, from which all others are healed
+    # The ranks that hold the state, from which all others are healed. A member of a sharded replica gets the indices
+    # of the replicas that hold its own shard.
+    sources: list[int] = []
     compare: bool = False  # whether the first vote must carry a digest
     port: int = 0  # of the generation's TCPStore on the driver's host, if it has one; the driver fills it in
     plan: Plan | None = None  # only for a pipeline
     save: Save | None = None  # only for a pipeline, which then saves before anything else
     position: MemberPosition = MemberPosition()
+    replica_size: int = 1  # a member's rank is its replica's index times this, plus its shard
 
 
 class Revoke(_Message, frozen=True):
@@ -238,7 +260,9 @@ class Commit(_Message, frozen=True):
     save: Save | None = None
     regroup: bool = False
     compare: bool = False
-    speeds: dict[int, float] = {}  # by rank, its relative share of the next microbatches, where that is not 1
+    speeds: dict[int, float] = {}  # by replica, its relative share of the next microbatches, where that is not 1
+    snapshot: bool = False  # the first sharded replica takes a snapshot, as the writer of this `term` (see `Save`)
+    term: int = 0
     outcome: Outcome | None = None
 
 
@@ -271,7 +295,20 @@ class Ping(_Message, frozen=True):
 
 
 ToWorker = (
-    RestoreState | Form | Revoke | DiscardLayers | Commit | ReduceAgain | Save | Pause | Release | Leave | Ping | Share
+    RestoreState
+    | Assemble
+    | Disband
+    | Form
+    | Revoke
+    | DiscardLayers
+    | Commit
+    | ReduceAgain
+    | Save
+    | Pause
+    | Release
+    | Leave
+    | Ping
+    | Share
 )
 
 
@@ -302,12 +339,15 @@ def split_form(form: Form) -> Iterator[tuple[int, Form]]:
     """Each member's number, and its part of `form`. Telling all of them everything would cost their number squared."""
     per_node, placed = Counter(form.nodes), Counter[int]()
     common, size, sources = replace(form, members=[], nodes=[], sources=[]), len(form.members), len(form.sources)
-    assert form.plan is not None or form.sources == [*range(sources)]
+    assert form.plan is not None or form.replica_size > 1 or form.sources == [*range(sources)]
+    by_shard: list[list[int]] = [[] for _ in range(form.replica_size)]
+    for rank in form.sources if form.replica_size > 1 else ():
+        by_shard[rank % form.replica_size].append(rank // form.replica_size)
     plans = _plans(form.plan, size) if form.plan else [None] * size
     for rank, (worker, node, plan) in enumerate(zip(form.members, form.nodes, plans, strict=True)):
         position = MemberPosition(rank, size, sources, placed[node], per_node[node], node, len(per_node))
         placed[node] += 1
-        yield worker, replace(common, position=position, plan=plan)
+        yield worker, replace(common, position=position, plan=plan, sources=by_shard[rank % form.replica_size])
 
 
 def _plans(plan: Plan, size: int) -> Iterator[Plan]:
