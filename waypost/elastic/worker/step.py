@@ -38,6 +38,9 @@ class BatchSchedule:
     microbatch: int
     shuffle: bool
     seed: int
+    # The FSDP ranks of a sharded replica take each microbatch together, in equal parts. This worker's is `part`.
+    parts: int = 1
+    part: int = field(default=0, repr=False)
 
     @property
     def count(self) -> int:
@@ -48,7 +51,8 @@ class BatchSchedule:
         return min(self.microbatch, self.global_batch - microbatch * self.microbatch)
 
     def indices(self, step: int, microbatch: int) -> list[int]:
-        at, left = step * self.global_batch + microbatch * self.microbatch, self.size_of(microbatch)
+        left = self.size_of(microbatch) // self.parts
+        at = step * self.global_batch + microbatch * self.microbatch + self.part * left
         found: list[int] = []
         while len(found) < left:
             epoch, start = divmod(at + len(found), self.samples)
@@ -232,7 +236,10 @@ class Step(ABC):
             )
 
     def _seed(self, microbatch: int) -> None:
-        seed_generators(self._batches.seed, self.number, microbatch)
+        batches = self._batches
+        # A part gets the seed that it has as a microbatch of its own in a loop that is not sharded.
+        key = microbatch if microbatch < 0 else microbatch * batches.parts + batches.part
+        seed_generators(batches.seed, self.number, key)
 
     def _check_open(self, call: str, owner: str = "step") -> None:
         if self._attempt.abort is not None and self._attempt.inside:
