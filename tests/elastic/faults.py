@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch.nn.modules.module import register_module_forward_hook
 
 from tests.elastic.training import is_first, trainer, wait_until
+from waypost.elastic.data_parallel.state_transfer import _FIRST_CHUNK_TAG
 from waypost.elastic.protocol.messages import HEAL, REDUCE, Vote
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.group import AbortableGroup, RelayedStore
@@ -63,6 +64,9 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
             disturb(job, step, moment)
             reach(moment)
 
+        def is_chunk(group, data, peer, tag):
+            return job._client.phase == HEAL and tag >= _FIRST_CHUNK_TAG
+
         def watch_backward(module, inputs, output):
             output.register_hook(lambda _: reach("in backward") if inputs[0].shape == output.shape else None)
 
@@ -71,14 +75,8 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
         after(AbortableGroup, "start", "mid-reduce", lambda *_: job._client.phase == REDUCE)
         after(ControllerClient, "send", "voted", lambda _, message: isinstance(message, Vote))
         after(RelayedStore, "set", "mid-rendezvous")
-        # The first message is only a header.
-        after(AbortableGroup, "send", "sending state", lambda _, data, *__: job._client.phase == HEAL and len(data) > 2)
-        after(
-            AbortableGroup,
-            "receive",
-            "receiving state",
-            lambda _, data, *__: job._client.phase == HEAL and len(data) > 2,
-        )
+        after(AbortableGroup, "send", "sending state", is_chunk)
+        after(AbortableGroup, "receive", "receiving state", is_chunk)
         return trainer(steps, follow)(job)
 
     return train

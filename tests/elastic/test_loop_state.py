@@ -117,7 +117,7 @@ def test_a_newcomer_is_filled_by_all_its_peers(forked):
     assert logged(result, "right") == [{"tables": [True] * 3}] * 4
     received = [one for one in logged(result, "received") if one["worker"] == 4]
     by_peer = [sum(one["nbytes"] for one in received if one["peer"] == peer) for peer in range(3)]
-    assert min(by_peer) > 8_000_000 and 28_000_000 < sum(by_peer) < 28_100_000
+    assert min(by_peer) > 7_000_000 and 28_000_000 < sum(by_peer) < 28_100_000
 
 
 def test_a_slow_peer_is_waited_for_longer_than_it_may_take_to_connect(forked, tmp_path):
@@ -131,7 +131,8 @@ def test_a_slow_peer_is_waited_for_longer_than_it_may_take_to_connect(forked, tm
 
         def slow_send(*arguments):
             AbortableGroup.send = send
-            dawdle("send")
+            if arguments[0].rank == 0:
+                dawdle("send")
             return send(*arguments)
 
         def meet(*arguments, **options):

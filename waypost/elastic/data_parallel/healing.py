@@ -1,8 +1,9 @@
 """Healing: filling the newcomers to a generation from the live replicas, which are called the sources.
 
-Each source sends a part of the CPU tensors, as chunks of one byte stream. GPU tensors take no detour through main
-memory: one source packs them into a small buffer on its device and broadcasts that. A collective touches only that
-buffer, so no abort can write into a source's state.
+All members of the group hold the same boxes, so only local shards move, and nothing runs on a mesh. A newcomer restores
+from the sources as from a checkpoint, and `state_transfer` fetches the CPU tensors. GPU tensors take no detour through
+main memory: one source packs them into a small buffer on its device and broadcasts that. Whatever is received lands in
+a buffer first, so no abandoned call can write into a state.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,145 +11,140 @@ from math import prod
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
+from msgspec.structs import replace
 from xxhash import xxh3_128
 
 from waypost.checkpoint.device import checksums
 from waypost.checkpoint.engine import Reads
-from waypost.checkpoint.torch_compat.tensors import foreach_copy_
+from waypost.checkpoint.torch_compat.quantised import unwrapped
+from waypost.checkpoint.torch_compat.tensors import foreach_copy_, local_of
+from waypost.elastic.data_parallel.state_transfer import SourceReader, receive_record, send_records, serve
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort
 from waypost.elastic.worker.group import AbortableGroup
-from waypost.elastic.worker.serialized_state import bytes_of, describe, fill_state, stream_offsets
+from waypost.elastic.worker.serialized_state import PeerReader, Shard, shards_of
 from waypost.elastic.worker.tracked import TrackedState, without_repeats
 from waypost.errors import MismatchError, some_of
-from waypost.universal_format.checksums import MAX_RECORD_BYTES
+from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import GROUPS_KEY, Entry, InitialSetup, TensorEntry
 
-CHUNK_BYTES = 8 << 20
-_SIZE_TAG, _METADATA_TAG, _FIRST_CHUNK_TAG = 1, 2, 16
 DEVICE_CHUNK_BYTES = 64 << 20
 _ALIGNMENT = 64
 
 
-class _HealMetadata(msgspec.Struct):
+class _Description(msgspec.Struct):
+    """All of a worker's state but its tensors' elements."""
+
     entries: list[Entry]
     values: dict[str, Any]
+    boxes: dict[str, tuple[Box, ...]]  # what the worker holds of each tensor
     requires_grad: list[bool]  # by parameter; a program may change this as it goes
     training: list[bool]  # by module, whether it is in training mode
     start: InitialSetup | None  # the run's set-up: only the worker that restored has read it, but any may save it
-    on_device: dict[str, int]  # by name, the checksums of the tensors that go from GPU to GPU, outside the stream
 
 
-def heal(state: dict[str, Any], group: AbortableGroup, sources: range, checkpoints: CheckpointClient) -> int:
-    """Collective. Fill the ranks that come after the `sources`, and return the bytes that this rank received."""
-    if not (newcomers := range(sources.stop, group.size)):
+class _Offer(msgspec.Struct):
+    """What a source tells the newcomers. Only the first source gives more than `layout`."""
+
+    layout: str  # a hash of its entries and boxes, by which a newcomer checks that any source can send any part
+    description: _Description | None = None
+    on_device: list[TensorEntry] = []  # the tensors that go from GPU to GPU, with the shapes of their shards
+    digests: dict[str, int] = {}  # their checksums
+
+
+class KeptState(NamedTuple):
+    """A worker's part of the state, with no reference to a module, a mesh or a process group."""
+
+    description: bytes
+    shards: dict[str, Shard]
+
+
+def heal(state: dict[str, Any], group: AbortableGroup, sources: Collection[int], checkpoints: CheckpointClient) -> int:
+    """Collective. Fill the ranks that are not `sources`, and return the bytes that this rank received.
+
+    A newcomer whose heal is cut short is left with a mixture of states, which only another heal or a restore mends.
+    """
+    sources = sorted(sources)
+    if not (newcomers := sorted({*range(group.size)} - {*sources})):
         return 0
+    assert sources, "a group with no source has nothing to heal from"
     if group.rank in sources:
-        _send(state, checkpoints.start, group, sources, newcomers)
+        _send(state, group, sources, newcomers, checkpoints)
         return 0
-    metadata, data = _receive(group, sources, newcomers.index(group.rank))
+    return max(_receive(state, group, sources, newcomers.index(group.rank), checkpoints), 1)
+
+
+def keep(state: dict[str, Any], checkpoints: CheckpointClient) -> KeptState:
+    """Hold on to this worker's part of `state`. CPU tensors are not copied, so nothing may write to them afterwards."""
+    description, shards = _describe(state, checkpoints)
+    for shard in shards.values():
+        shard.local = shard.local.cpu()
+    return KeptState(msgspec.json.encode(description), shards)
+
+
+def refill(state: dict[str, Any], kept: KeptState, checkpoints: CheckpointClient) -> None:
+    """Fill a state that has the same boxes as the one that was kept. No other worker takes part."""
+    description = msgspec.json.decode(kept.description, type=_Description)
     checkpoints.fence()
-    checkpoints.start = metadata.start
-    on_device, digests = _entries_named(metadata.entries, metadata.on_device), metadata.on_device
+    PeerReader(description.entries, description.values, kept.shards, description.boxes).fill(state)
+    _adopt(state, description, checkpoints)
 
-    def fill_on_device(reads: Reads) -> None:
-        if on_device:
-            targets: dict[str, list[torch.Tensor]] = {}
-            for entry, tensor in reads.tensors():
-                if (name := entry.alias_of or entry.name) in digests:
-                    targets.setdefault(name, []).append(tensor)
-            _broadcast_tensors(group, sources[0], on_device, targets)
-            _check_arrived(digests, targets)
 
-    fill_state(state, metadata.entries, metadata.values, data, out_of_band=digests, after_read=fill_on_device)
-    tracked = TrackedState(state)
-    for parameter, trained in zip(tracked.parameters, metadata.requires_grad, strict=False):
+def _describe(state: dict[str, Any], checkpoints: CheckpointClient) -> tuple[_Description, dict[str, Shard]]:
+    entries, values, shards = shards_of(state)
+    boxes, tracked = {name: shard.placement.boxes for name, shard in shards.items()}, TrackedState(state)
+    modes = [parameter.requires_grad for parameter in tracked.parameters], [part.training for part in tracked.parts]
+    return _Description(entries, values, boxes, *modes, checkpoints.start), shards
+
+
+def _adopt(state: dict[str, Any], description: _Description, checkpoints: CheckpointClient) -> None:
+    """Take over what a restore does not."""
+    checkpoints.start, tracked = description.start, TrackedState(state)
+    for parameter, trained in zip(tracked.parameters, description.requires_grad, strict=False):
         parameter.requires_grad_(trained)
-    for part, training in zip(tracked.parts, metadata.training, strict=False):
+    for part, training in zip(tracked.parts, description.training, strict=False):
         part.training = training
-    return max(len(data) + sum(entry.nbytes for entry in on_device), 1)
-
-
-def _entries_named(entries: list[Entry], names: Collection[str]) -> list[TensorEntry]:
-    return [entry for entry in entries if isinstance(entry, TensorEntry) and entry.name in names]
-
-
-def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int, int, int]]:
-    """Each chunk's start, stop and sender. Even a small state comes from all the sources."""
-    step = min(CHUNK_BYTES, max(-(-size // len(sources)), 1 << 12))
-    starts = enumerate(range(0, size, step), newcomer)
-    return [(start, min(start + step, size), sources[turn % len(sources)]) for turn, start in starts]
 
 
 def _send(
-    state: dict[str, Any], setup: InitialSetup | None, group: AbortableGroup, sources: range, newcomers: range
+    state: dict[str, Any], group: AbortableGroup, sources: list[int], newcomers: list[int], saver: CheckpointClient
 ) -> None:
-    entries, values, held = describe(state)
-    on_device, is_first = _device_tensors(entries, held), group.rank == sources[0]
-    digests = dict(zip(on_device, checksums.digests([*on_device.values()]), strict=True)) if is_first else {}
-    # Every source sends a hash of its entries, by which a newcomer checks that they all lay the stream out alike.
-    layout = xxh3_128(msgspec.json.encode(entries)).intdigest() >> 65
-    tracked = TrackedState(state)
-    modes = [parameter.requires_grad for parameter in tracked.parameters], [part.training for part in tracked.parts]
-    encoded = msgspec.json.encode(_HealMetadata(entries, values, *modes, setup, digests))
-    metadata = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
-    header = torch.tensor([len(metadata), layout], device="cpu")
-    works = [group.send(header, peer, _SIZE_TAG) for peer in newcomers]
-    works += [group.send(metadata, peer, _METADATA_TAG) for peer in newcomers if is_first]
-    group.finish(works)
-    offsets, size = stream_offsets(entries, on_device)
-    jobs = sorted(
-        (number, start, stop, peer)
-        for position, peer in enumerate(newcomers)
-        for number, (start, stop, sender) in enumerate(_chunks(size, sources, position))
-        if sender == group.rank
-    )
-    stream, works = _ByteStream([(start, held[entry.name]) for entry, start in offsets]), []
-    for number, start, stop, peer in jobs:
-        works.append(group.send(stream.read(start, stop), peer, _FIRST_CHUNK_TAG + number))
-        if len(works) > 4:
-            group.finish([works.pop(0)])
-    group.finish(works)
-    if on_device:
-        tensors = {name: [tensor] for name, tensor in on_device.items()} if is_first else {}
-        _broadcast_tensors(group, sources[0], _entries_named(entries, on_device), tensors)
+    description, shards = _describe(state, saver)
+    offer = _Offer(xxh3_128(msgspec.json.encode((description.entries, description.boxes))).hexdigest())
+    on_device, tensors = _device_entries(description.entries, shards), {}
+    if group.rank == sources[0]:
+        tensors = {entry.name: [shards[entry.name].local] for entry in on_device}
+        digests = checksums.digests([tensor for (tensor,) in tensors.values()])
+        offer = _Offer(offer.layout, description, on_device, dict(zip(tensors, digests, strict=True)))
+    send_records(group, dict.fromkeys(newcomers, offer))
+    serve(group, newcomers, shards)
+    _finish(group, sources[0], on_device, tensors)
 
 
-class _ByteStream:
-    """The tensors as one stream. It is read from start to end, so a tensor that is on a device is fetched once."""
-
-    def __init__(self, tensors: list[tuple[int, torch.Tensor]]) -> None:
-        self._left = tensors[::-1]
-        self._open: list[tuple[int, memoryview]] = []
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        self._open = [(at, data) for at, data in self._open if at + len(data) > start]
-        while self._left and self._left[-1][0] < stop:
-            at, tensor = self._left.pop()
-            if at + tensor.nbytes > start:
-                self._open.append((at, bytes_of(tensor)))
-        chunk = np.zeros(stop - start, np.uint8)
-        for at, data in self._open:
-            first, last = max(start, at), min(stop, at + len(data))
-            if first < last:
-                chunk[first - start : last - start] = np.frombuffer(data, np.uint8, last - first, first - at)
-        return torch.from_numpy(chunk)
-
-
-def _receive(group: AbortableGroup, sources: Sequence[int], position: int) -> tuple[_HealMetadata, Any]:
-    headers = [torch.zeros(2, dtype=torch.int64, device="cpu") for _ in sources]
-    group.finish([group.receive(header, peer, _SIZE_TAG) for header, peer in zip(headers, sources, strict=True)])
-    if len({int(header[1]) for header in headers}) > 1 or not 0 < int(headers[0][0]) <= MAX_RECORD_BYTES:
+def _receive(
+    state: dict[str, Any], group: AbortableGroup, sources: list[int], position: int, checkpoints: CheckpointClient
+) -> int:
+    offer, *others = (receive_record(group, source, _Offer) for source in sources)
+    if (description := offer.description) is None or any(other.layout != offer.layout for other in others):
         raise MismatchError("the workers' tracked states have different names or shapes; track only what all share")
-    encoded = np.empty(int(headers[0][0]), np.uint8)
-    group.finish([group.receive(torch.from_numpy(encoded), sources[0], _METADATA_TAG)])
-    metadata = msgspec.json.decode(encoded.data, type=_HealMetadata)
-    data = np.empty(stream_offsets(metadata.entries, metadata.on_device)[1], np.uint8)
-    chunks = enumerate(_chunks(len(data), sources, position), _FIRST_CHUNK_TAG)
-    group.finish([group.receive(torch.from_numpy(data[start:stop]), peer, tag) for tag, (start, stop, peer) in chunks])
-    return metadata, data
+    # Each newcomer begins with another source.
+    turns = sources[position % len(sources) :] + sources[: position % len(sources)]
+    reader = SourceReader(description.entries, description.values, description.boxes, group, turns, offer.digests)
+
+    def finish(reads: Reads) -> None:
+        reader.release_sources()
+        targets: dict[str, list[torch.Tensor]] = {}
+        for entry, tensor in reads.tensors() if offer.on_device else ():
+            if (name := entry.alias_of or entry.name) in offer.digests:
+                targets.setdefault(name, []).append(unwrapped(local_of(tensor)))
+        _finish(group, sources[0], offer.on_device, targets)
+        _check_arrived(offer.digests, targets)
+
+    checkpoints.fence()
+    reader.fill(state, after_read=finish)
+    _adopt(state, description, checkpoints)
+    return reader.bytes_received + sum(entry.nbytes for entry in offer.on_device)
 
 
 class _Rows(NamedTuple):
@@ -160,21 +156,29 @@ class _Rows(NamedTuple):
     stop: int
 
 
-def _device_tensors(entries: Sequence[Entry], held: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The `held` tensors that go from GPU to GPU."""
+def _device_entries(entries: Sequence[Entry], shards: Mapping[str, Shard]) -> list[TensorEntry]:
+    """The entries that go from GPU to GPU, each with the shape of its shard."""
+    stored = [entry for entry in entries if isinstance(entry, TensorEntry)]
     # An optimizer's options never do, since a restore needs their values before it knows where anything goes.
-    options = {e.alias_of or e.name for e in entries if isinstance(e, TensorEntry) and GROUPS_KEY in e.path}
-    return {
-        name: tensor
-        for name, tensor in held.items()
-        if tensor.is_cuda and tensor.layout is torch.strided and tensor.numel() and name not in options
-    }
+    options = {entry.alias_of or entry.name for entry in stored if GROUPS_KEY in entry.path}
+    held = ((entry, shards[entry.name].local) for entry in stored if entry.name in shards and entry.name not in options)
+    return [replace(entry, shape=tuple(local.shape)) for entry, local in held if local.is_cuda and local.numel()]
+
+
+def _finish(
+    group: AbortableGroup, root: int, on_device: Sequence[TensorEntry], tensors: Mapping[str, Sequence[torch.Tensor]]
+) -> None:
+    """Collective. Move the GPU tensors, which are read on the root and filled on any other rank that gives them."""
+    if on_device:
+        _broadcast_tensors(group, root, on_device, tensors)
+    # Passing this shows that no rank has aborted: none has been given garbage, and no source has gone on training
+    # while its memory was still being sent.
+    group.barrier()
 
 
 def _broadcast_tensors(
     group: AbortableGroup, root: int, entries: Sequence[TensorEntry], tensors: Mapping[str, Sequence[torch.Tensor]]
 ) -> None:
-    """Collective. `tensors` are read on the root and filled on any other rank, which may give none."""
     # Wait until every newcomer has checked that its state fits.
     group.barrier()
     device_chunks = list(_device_chunks(entries))
@@ -186,8 +190,6 @@ def _broadcast_tensors(
         group.finish([group.broadcast(buffer[: pieces[-1].stop], root)])
         if group.rank != root:
             _copy([without_repeats(own, packed) for own, packed in pairs])
-    # Passing this shows that no rank has aborted, so none has been given garbage.
-    group.barrier()
 
 
 def _check_arrived(digests: Mapping[str, int], tensors: Mapping[str, Sequence[torch.Tensor]]) -> None:
