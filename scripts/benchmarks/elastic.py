@@ -28,6 +28,7 @@ from scripts.benchmarks.elastic_trace import (
     FREEZE,
     LOOPBACK,
     MID_STEP,
+    REPLICA_SIZE,
     ROUND_STEPS,
     SPARE,
     WORKERS,
@@ -46,13 +47,14 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _FROZEN_LIMIT_SECONDS = 20
 _FAILURE_SECONDS, _CALM_SECONDS = 20, 15
 _ROUNDS_IN_A_JOB = 3
+_USUAL_STEPS = 5
 SYSTEMS = ("waypost", "torchft", "torchrun", "Ray Train")
 _folders = count()
 
 
-def _start(program: str, folder: Path, **environment: str) -> Running:
+def _start(program: str, folder: Path, workers: int = WORKERS, **environment: str) -> Running:
     # A short name, since Ray's sockets go in there.
-    return Running(program, folder / str(next(_folders)), **environment)
+    return Running(program, folder / str(next(_folders)), workers, **environment)
 
 
 def _for_each_round(program: str, folder: Path, rounds: int) -> Generator[Running, None, None]:
@@ -84,6 +86,50 @@ def kill(folder: Path, repeats: int, systems: Sequence[str]) -> None:
         ours, theirs = found["waypost", fault], found["torchft", fault]
         judge(f"torchft / waypost, {fault}", theirs.seconds / ours.seconds, "x", 2, at_least=True)
         judge(f"waypost's steps lost, {fault}", ours.steps_lost, "", 0)
+
+
+def sharded_kill(folder: Path, repeats: int, systems: Sequence[str]) -> None:
+    """SIGKILL of one worker of three replicas of two FSDP2 ranks, between steps and in mid-step by turns."""
+    found = {}
+    for system in (system for system in systems if system in ("waypost", "torchft")):
+        recoveries, absences = [], []
+        with _start(f"{system}, sharded", folder, WORKERS * REPLICA_SIZE) as running:
+            for turn in range(repeats):
+                recoveries.append(running.recover_from((BETWEEN, MID_STEP)[turn % 2]))
+                absences.append(running.time_until_whole())
+        found[system] = _report(f"{system}, to the next step", recoveries)
+        show(f"{system}, until all replicas train again", median(absences), "s", _spread(absences))
+    if len(found) == 2:
+        judge("waypost / torchft", found["waypost"].seconds / found["torchft"].seconds, "x", 1)
+        judge("waypost's steps lost", found["waypost"].steps_lost, "", 0)
+
+
+def heal(folder: Path, repeats: int, systems: Sequence[str]) -> None:
+    """How long a worker with 1.1 GB of state pauses for the replacement of its peer, beside one transfer by gloo."""
+    from scripts.benchmarks.elastic_training import Huge, raw_transfers
+
+    transfers = raw_transfers(Huge.nbytes, 5)
+    show("a raw transfer", median(transfers), "s", _spread(transfers))
+    for system in (system for system in systems if system in ("waypost", "torchft")):
+        with _start(f"{system}, 1 GB", folder, 2) as running:
+            running.until(lambda: len(running.steps(0, 2)) >= 6)
+            pauses, steps = zip(*(_replacement_pause(running) for _ in range(repeats)), strict=True)
+        show(f"{system}, a step", median(steps), "s", _spread(steps))
+        show(f"{system}, the pause", median(pauses), "s", _spread(pauses))
+        limit = 1.5 if system == "waypost" else None
+        judge(f"{system}, the pause / a raw transfer", median(pauses) / median(transfers), "x", limit)
+
+
+def _replacement_pause(running: Running) -> tuple[float, float]:
+    """Kill rank 1. Return how much longer its replacement's first two steps take than usual, and the usual."""
+    known = {mark.pid for mark in running.marks}
+    survivor = next(mark.pid for mark in reversed(running.marks) if mark.rank == 0)
+    running.kill_rank(1)
+    first, *_ = running.until(lambda: [mark for mark in running.marks if mark.pid not in known])
+    running.until(lambda: running.marks[-1].done > first.done + _USUAL_STEPS + 1)
+    ends = {mark.done - first.done: mark.time for mark in running.marks if mark.pid == survivor}
+    usual = median(ends[at + 1] - ends[at] for at in range(1, _USUAL_STEPS + 1))
+    return ends[1] - ends[-1] - 2 * usual, usual
 
 
 def node(folder: Path, repeats: int, systems: Sequence[str]) -> None:
@@ -205,17 +251,8 @@ def restart(folder: Path, repeats: int, systems: Sequence[str]) -> None:
 
 def steady(folder: Path, repeats: int, systems: Sequence[str]) -> None:
     """Steps with no faults on two workers. The jobs take turns, and all processes of the others are stopped."""
-    with ExitStack() as stack:
-        programs = ("plain DDP", "waypost, in rounds", "deterministic, in rounds")
-        jobs = [stack.enter_context(_start(program, folder)) for program in programs]
-        for job in jobs:
-            (job.folder / "round-0").touch()
-        for job in jobs:
-            _finish_round(job, 0)
-        for job in jobs:
-            job.signal(signal.SIGSTOP)
-        rounds = [[_take_turn(job, number) for job in jobs] for number in range(1, 2 * repeats + 1)]
-    ddp, ours, deterministic = zip(*rounds, strict=True)
+    programs = ("plain DDP", "waypost, in rounds", "deterministic, in rounds")
+    ddp, ours, deterministic = _step_times(programs, folder, 2, 2 * repeats)
     judge("a step of plain DDP", median(ddp), "s", 0.1, at_least=True)
     show("a step of waypost", median(ours), "s")
     show("a step with deterministic=True", median(deterministic), "s")
@@ -223,6 +260,29 @@ def steady(folder: Path, repeats: int, systems: Sequence[str]) -> None:
     judge(f"waypost / DDP ({_spread(ratios)})", median(ratios), "x", 1.05)
     ratios = [exact / usual for exact, usual in zip(deterministic, ours, strict=True)]
     show("deterministic / waypost", median(ratios), "x", _spread(ratios))
+
+
+def sharded_steady(folder: Path, repeats: int, systems: Sequence[str]) -> None:
+    """Steps with no faults on two replicas of two FSDP2 ranks, in turns with stock HSDP under torchrun."""
+    hsdp, ours = _step_times(("plain HSDP", "waypost, sharded, in rounds"), folder, 2 * REPLICA_SIZE, 2 * repeats)
+    show("a step of plain HSDP", median(hsdp), "s")
+    show("a step of waypost", median(ours), "s")
+    ratios = [mine / theirs for mine, theirs in zip(ours, hsdp, strict=True)]
+    judge(f"waypost / HSDP ({_spread(ratios)})", median(ratios), "x", 1.05)
+
+
+def _step_times(programs: Sequence[str], folder: Path, workers: int, turns: int) -> list[tuple[float, ...]]:
+    """For each program, the time of a step in each of its turns."""
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(_start(program, folder, workers)) for program in programs]
+        for job in jobs:
+            (job.folder / "round-0").touch()
+        for job in jobs:
+            _finish_round(job, 0)
+        for job in jobs:
+            job.signal(signal.SIGSTOP)
+        rounds = [[_take_turn(job, number) for job in jobs] for number in range(1, turns + 1)]
+    return list(zip(*rounds, strict=True))
 
 
 def _take_turn(job: Running, number: int) -> float:
@@ -236,7 +296,7 @@ def _take_turn(job: Running, number: int) -> float:
 
 
 def _finish_round(job: Running, number: int) -> None:
-    job.until(lambda: sum(mark.done == (number + 1) * ROUND_STEPS for mark in job.marks) == 2)
+    job.until(lambda: sum(mark.done == (number + 1) * ROUND_STEPS for mark in job.marks) == job.workers)
 
 
 def goodput(folder: Path, repeats: int, systems: Sequence[str]) -> None:
@@ -268,7 +328,10 @@ def _useful_rate(running: Running, start: float, stop: float, shrinks: bool) -> 
     return 60 * sum(mark.world_size / WORKERS if shrinks else 1 for mark in new) / (stop - start)
 
 
-PARTS = {part.__name__: part for part in (kill, node, frozen, join, restart, steady, goodput)}
+PARTS = {
+    part.__name__: part
+    for part in (kill, node, frozen, join, heal, restart, steady, sharded_kill, sharded_steady, goodput)
+}
 
 
 def _isolate(arguments: list[str]) -> None:
@@ -286,13 +349,13 @@ def _isolate(arguments: list[str]) -> None:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark elastic", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    leaves_out = "node, frozen and join always run waypost; restart and steady have their own"
+    leaves_out = "node, frozen and join always run waypost; restart and the steady ones have their own"
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help=leaves_out)
     parser.add_argument("--repeats", type=int, default=3, help="faults of each cheap kind; the median is shown")
     options = parser.parse_args(arguments)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
-    uses_torchft = not {"kill", "frozen", "join", "goodput"}.isdisjoint(options.parts)
+    uses_torchft = not {"kill", "frozen", "join", "heal", "sharded_kill", "goodput"}.isdisjoint(options.parts)
     try:
         names = ["torch", "ray", *(["torchft"] if "torchft" in options.systems and uses_torchft else [])]
         versions = ", ".join(f"{name} {version(name)}" for name in names)

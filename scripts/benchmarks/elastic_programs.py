@@ -10,7 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from scripts.benchmarks import elastic_training as training
-from scripts.benchmarks.elastic_trace import WORKERS
+from scripts.benchmarks.elastic_trace import REPLICA_SIZE, WORKERS
 from waypost import elastic
 from waypost.runtime.ray_connection import without_api_server
 
@@ -20,6 +20,11 @@ _RESTARTS = 1000
 
 def _loop(folder: Path, kind: type = training.Small, **options: object) -> None:
     elastic.run(partial(training.loop, folder, kind), name=folder.name, **options)
+
+
+def _sharded(folder: Path, kind: type, least: int, most: int) -> None:
+    train, workers = partial(training.loop, folder, kind, sharded=True), (least * REPLICA_SIZE, most * REPLICA_SIZE)
+    elastic.run(train, name=folder.name, workers=workers, replica_size=REPLICA_SIZE)
 
 
 def _restart(folder: Path) -> None:
@@ -59,20 +64,28 @@ def _ray_train(folder: Path, kind: type = training.Small, **environment: str) ->
     TorchTrainer(lambda: training.ray_train_worker(folder, kind), scaling_config=scaling, run_config=config).fit()
 
 
-def _torchft(folder: Path, kind: type = training.Small, spare: int | None = None) -> None:
-    """A replica that dies is started again at once, as waypost does with its workers."""
+def _torchft(
+    folder: Path, kind: type = training.Small, spare: int | None = None, replicas: int = WORKERS, replica_size: int = 1
+) -> None:
+    """A replica that loses a process is started again at once, as waypost does with its workers."""
     from torchft.coordination import LighthouseServer
 
     tuning = {"heartbeat_timeout_ms": 500, "join_timeout_ms": 100, "quorum_tick_ms": 10}
-    lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=WORKERS - 1, **tuning)
-    context, ranks, absent = multiprocessing.get_context("spawn"), {}, list(range(WORKERS))
+    lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=replicas - 1, **tuning)
+    train = training.torchft_replica if replica_size == 1 else training.torchft_shard
+    context, stores, processes, absent = multiprocessing.get_context("spawn"), {}, {}, set(range(replicas))
     while True:
-        for rank in absent:
-            arguments = folder, kind, rank, lighthouse.address(), rank == spare
-            replica = context.Process(target=training.torchft_replica, args=arguments)
-            replica.start()
-            ranks[replica.sentinel] = rank, replica
-        absent = [ranks.pop(sentinel)[0] for sentinel in wait(list(ranks))]
+        for replica in absent:
+            for process in processes.get(replica, ()):
+                process.kill()
+            stores[replica] = store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            processes[replica] = []
+            for shard in range(replica_size):
+                seat = training.Seat(lighthouse.address(), replicas, replica, replica_size, shard, store.port)
+                processes[replica].append(context.Process(target=train, args=(folder, kind, seat, replica == spare)))
+                processes[replica][-1].start()
+        owners = {process.sentinel: replica for replica, members in processes.items() for process in members}
+        absent = {owners[sentinel] for sentinel in wait(list(owners))}
 
 
 PROGRAMS = {
@@ -88,6 +101,12 @@ PROGRAMS = {
     "plain DDP": partial(_torchrun, "ddp_in_rounds", 2),
     "waypost, in rounds": partial(_loop, kind=training.Large, workers=2),
     "deterministic, in rounds": partial(_loop, kind=training.Large, workers=2, deterministic=True),
+    "waypost, 1 GB": partial(_loop, kind=training.Huge, workers=(1, 2)),
+    "torchft, 1 GB": partial(_torchft, kind=training.Huge, replicas=2),
+    "waypost, sharded": partial(_sharded, kind=training.Small, least=WORKERS - 1, most=WORKERS),
+    "torchft, sharded": partial(_torchft, replica_size=REPLICA_SIZE),
+    "plain HSDP": partial(_torchrun, "hsdp_in_rounds", 2 * REPLICA_SIZE),
+    "waypost, sharded, in rounds": partial(_sharded, kind=training.Large, least=2, most=2),
     "waypost, paced": partial(_loop, kind=training.Paced, workers=(WORKERS - 1, WORKERS)),
     "torchft, paced": partial(_torchft, kind=training.Paced),
     "torchrun, paced": partial(_torchrun, "ddp_with_dcp", WORKERS),

@@ -17,6 +17,7 @@ import psutil
 BETWEEN, MID_STEP, FREEZE = "between steps", "mid-step", "freeze"
 SPARE = "spare"
 WORKERS, SAVE_EVERY, ROUND_STEPS = 3, 10, 10
+REPLICA_SIZE = 2
 PATIENCE_SECONDS = 300
 LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -90,10 +91,10 @@ class Recovery(NamedTuple):
 
 
 class Running:
-    """One of `elastic_programs`, which trains until the block ends."""
+    """One of `elastic_programs`, which trains until the block ends. It has that many `workers` when it is whole."""
 
-    def __init__(self, program: str, folder: Path, **environment: str) -> None:
-        self.program, self.folder = program, folder
+    def __init__(self, program: str, folder: Path, workers: int = WORKERS, **environment: str) -> None:
+        self.program, self.folder, self.workers = program, folder, workers
         self.marks: list[Mark] = []
         folder.mkdir()
         self._trace = open(folder / "trace", "a+b")  # noqa: SIM115
@@ -152,7 +153,7 @@ class Running:
 
     def recover_from(self, fault: str, limit: float = inf) -> Recovery:
         """From the signal to the first step that is applied without the victim; infinite if `limit` passes first."""
-        self.settle(WORKERS)
+        self.settle(self.workers)
         known = len(self.marks)
         (self.folder / fault).touch()
         [hit] = self.until(lambda: [mark for mark in self.marks[known:] if mark.is_fault])
@@ -166,13 +167,21 @@ class Running:
 
         return self.until(recovery)
 
+    def time_until_whole(self) -> float:
+        """From the last fault to the first step of all the workers that began after it."""
+        hit = [mark for mark in self.marks if mark.is_fault][-1]
+        first, *_ = self.until(
+            lambda: [mark for mark in self.steps(hit.time, self.workers) if mark.done > hit.done + 1]
+        )
+        return first.time - hit.time
+
     def run_until(self, moment: float) -> None:
         self.until(lambda: time.monotonic() >= moment)
 
     def kill_rank(self, rank: int) -> None:
         """Wherever it is, as soon as all the workers are training."""
         since = time.monotonic()
-        marks = self.until(lambda: [mark for mark in self.steps(since, WORKERS) if mark.rank == rank])
+        marks = self.until(lambda: [mark for mark in self.steps(since, self.workers) if mark.rank == rank])
         os.kill(marks[-1].pid, signal.SIGKILL)
 
     def _whole_lines(self) -> list[bytes]:
