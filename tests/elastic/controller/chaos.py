@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from waypost.elastic.controller.events import Draining, Scale, Stop
+from waypost.elastic.controller.events import Draining, SaveRequested, Scale, Stop, Undrain
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy
 
 # None of these may cost a step.
-GENTLE = "drain", "notice", "scale", "add_node"
+GENTLE = "drain", "notice", "scale", "add_node", "save", "drain_and_undrain"
 ROUGH = (
     *("kill",) * 4,
     *("freeze", "kill_two", "kill_first", "kill_all", "lose_node") * 2,
@@ -135,6 +135,14 @@ class Chaos:
         self._replace()
         if not self.plan.gentle:
             self.world.after(self.rng.choice([0.1, 2, 10]), self.world.lose_node, worker.node, 1)
+
+    def drain_and_undrain(self, worker):
+        self.world.to_controller(None, Draining(worker.node))
+        self.world.after(self.rng.choice([0, 0.1, 2, 40]), self.world.to_controller, None, Undrain(worker.node))
+
+    def save(self, _):
+        if self.plan.policy.has_root:
+            self.world.to_controller(None, SaveRequested(self.visits.total()))
 
     def notice(self, worker):
         worker.send(messages.PreemptionNotice("SIGTERM"))

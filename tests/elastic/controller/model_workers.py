@@ -53,7 +53,7 @@ class ModelWorker:
             self.revoked = max(self.revoked, message.generation)
         elif type(message) is messages.Pause:
             self.paused = message.generation
-        else:
+        elif type(message) is not messages.SaveNext:
             self.inbox.append(message)
         if self.waits:
             self.resume()

@@ -1,6 +1,19 @@
 """The invariants. It sees what the controller hears and does, and the workers' true state, but not its state."""
 
-from waypost.elastic.controller.events import Draining, End, Heard, KillWorker, LaunchWorker, Log, Scale, Send, Stop
+from waypost.elastic.controller.events import (
+    Draining,
+    End,
+    Heard,
+    KillWorker,
+    LaunchWorker,
+    Log,
+    SaveAnswered,
+    SaveRequested,
+    Scale,
+    Send,
+    Stop,
+    Undrain,
+)
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP
 
@@ -16,9 +29,16 @@ class Referee:
         # Those that were made to freeze or hang, that were told they differ, and that have not been killed.
         self.suspects, self.odd, self.launched = set(), set(), set()
         self.holders_at_restore, self.rollback_to, self.kinds = [], None, set()
+        self.requested = {}  # by each open request to save, the steps that the root must get
 
     def voting(self, worker, generation):
         self.voted_with[worker.number, generation] = worker.history
+
+    def steps(self):
+        return len(self.line)
+
+    def has_saved(self, steps):
+        return self.world.root.history[:steps] == self.line[:steps]
 
     def hears(self, event):
         match event:
@@ -28,6 +48,10 @@ class Referee:
                 self.noticed.add(number)
             case Draining(node):
                 self.draining.add(node)
+            case Undrain(node):
+                self.draining.discard(node)
+            case SaveRequested(number):
+                self.requested[number] = self.steps()
             case Scale(least, most):
                 self.least, self.most = least, most
             case Stop():
@@ -46,6 +70,9 @@ class Referee:
                 assert len(self.launched) <= 4 * (self.most + self.policy.spares) + 8, "workers pile up"
             case KillWorker(number):
                 self.launched.remove(number)
+            case SaveAnswered(number, error):
+                steps = min(self.requested.pop(number), self.steps())
+                assert error or self.has_saved(steps), "a save is claimed, not made"
             case End():
                 self._ended(action)
 

@@ -66,6 +66,12 @@ class StageReferee(Referee):
         self.announced, self.has_failed_look = set(), False
         self.unprotected, self.has_failed_save = set(), False
 
+    def steps(self):
+        return self.step
+
+    def has_saved(self, steps):
+        return any(one.stored.step >= steps for one in self.world.root.checkpoints)
+
     def checked(self, parts, stored):
         """The state that these ranks hold together, which must be a committed one but for what its lineage says."""
         world, state, step = self.world, {}, stored.step

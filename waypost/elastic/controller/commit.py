@@ -70,7 +70,7 @@ class StepCommitter:
         state.metrics = self._metrics_of(votes)
         size = len(generation.members)
         state.log("step", generation=generation.number, workers=size, seconds=seconds, metrics=state.metrics)
-        state.step += 1
+        state.step, state.stepped_at = state.step + 1, state.now
         for worker in generation.members:
             worker.holds = state.step
             if worker.break_even_seconds is None and worker.inventory is None:

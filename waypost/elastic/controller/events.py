@@ -25,6 +25,18 @@ class Draining(NamedTuple):
     node: str
 
 
+class Undrain(NamedTuple):
+    """The user gives back a node that was drained or kept out."""
+
+    node: str
+
+
+class SaveRequested(NamedTuple):
+    """The user wants the steps so far in the root. A `SaveAnswered` with the same number follows."""
+
+    request: int
+
+
 class Scale(NamedTuple):
     least: int
     most: int
@@ -46,7 +58,7 @@ class RootWriteFailed(NamedTuple):
     """The driver could not write to the root. Only a worker's save can tell whether that matters."""
 
 
-Event = Heard | Lost | Draining | Scale | Stop | RootTakenOver | RootWriteFailed
+Event = Heard | Lost | Draining | Undrain | SaveRequested | Scale | Stop | RootTakenOver | RootWriteFailed
 
 
 class LaunchWorker(NamedTuple):
@@ -75,6 +87,11 @@ class Log(NamedTuple):
     warning: str = ""  # for the user's terminal
 
 
+class SaveAnswered(NamedTuple):
+    request: int
+    error: str = ""
+
+
 class End(NamedTuple):
     finishers: Sequence[int] = ()  # the workers whose function has returned, by rank
     error: str = ""
@@ -82,4 +99,4 @@ class End(NamedTuple):
     stopped: bool = False  # the job was asked to stop
 
 
-Action = LaunchWorker | KillWorker | SetAside | Send | Log | End
+Action = LaunchWorker | KillWorker | SetAside | Send | Log | SaveAnswered | End

@@ -1,4 +1,4 @@
-"""The controller's state machine: what each event means, whatever the job's mode, and the job's status."""
+"""The controller's state machine: what each event means, whatever the job's mode."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 from waypost.elastic.controller import events, watchdog
 from waypost.elastic.controller.budget import FailureBudget
 from waypost.elastic.controller.data_parallel import DataParallelMode
-from waypost.elastic.controller.membership import Rendezvous, WorkerPool
+from waypost.elastic.controller.membership import DRAINED, Rendezvous, WorkerPool
 from waypost.elastic.controller.mode import Components, Mode, UndecidedMode
 from waypost.elastic.controller.pipeline.mode import PipelineMode
 from waypost.elastic.controller.restart import RestartMode
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
+from waypost.elastic.controller.status import job_status
 from waypost.elastic.controller.watchdog import StragglerDetector
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import RESTART, JobPolicy
@@ -65,31 +66,13 @@ class Controller:
 
     def status(self) -> dict[str, Any]:
         """The job as it stands, for `waypost status`."""
-        state, holding = self.state, {worker.node for worker in self.state.holders()}
-        elapsed = 0 if state.first_formed is None else state.now - state.first_formed
-        return {
-            "state": _job_state(state),
-            "mode": state.policy.mode,
-            "step": state.step,
-            "durable_step": state.durable,
-            "generation": state.generations,
-            "world_size": len(state.generation.members) if state.generation else 0,
-            "min_workers": state.least,
-            "max_workers": state.most,
-            "step_seconds": state.step_seconds,
-            # The share of the time since training began that went into steps which were not redone.
-            "goodput": min(state.useful_seconds / elapsed, 1.0) if elapsed else None,
-            "metrics": state.metrics,
-            "steps_lost_if_node_dies": state.steps_at_risk(holding if len(holding) == 1 else set()),
-            "steps_lost_if_all_die": state.unsaved_steps,
-            "draining": sorted(state.draining),
-            "excluded": sorted(self._pool.excluded),
-            "workers": [_worker_status(state, worker, self._stragglers.flagged) for worker in state.workers.values()],
-        } | self._mode.status()
+        shared = job_status(self.state, self._stragglers.flagged)
+        return shared | {"excluded": sorted(self._pool.excluded)} | self._mode.status()
 
     def _reconcile(self) -> None:
         """Bring the generation and the number of workers in line with what the events have changed."""
         state = self.state
+        self._saves.answer_requests()
         if state.failure is not None and not self._mode.has_unsaved_steps():
             state.end()
         elif state.generation is not None:
@@ -118,12 +101,17 @@ class Controller:
                 self._on_lost(worker, f"{worker} is lost: {why}")
             case events.Draining(node) if node not in state.draining:
                 self._pool.drain(node)
+            case events.Undrain(node):
+                self._pool.undrain(node)
+            case events.SaveRequested(request):
+                self._saves.request(request)
             case events.Scale(least, most):
                 state.least, state.most, state.changes = least, most, state.changes + 1
                 state.log("scaled", least=least, most=most)
             case events.Stop(cause) if not state.stopping:
                 state.stop(cause)
-                state.log("stopping", f"{cause}: stopping at the next step boundary; a second one stops at once")
+                hint = "; a second one stops at once" if cause.startswith("SIG") else ""
+                state.log("stopping", f"{cause}: stopping at the next step boundary{hint}")
             case events.RootWriteFailed():
                 self._saves.is_in_doubt = True
             # Released workers run on, since the last step was saved before they were released.
@@ -152,7 +140,7 @@ class Controller:
                 self._on_member_left(worker, generation, fault)
             case messages.Saved():
                 self._mode.on_saved(worker, message)
-            case messages.PreemptionNotice(cause) if not worker.evict_reason:
+            case messages.PreemptionNotice(cause) if worker.evict_reason in ("", DRAINED):
                 worker.evict_reason, state.changes = f"it got {cause}", state.changes + 1
                 state.log_about(worker, "preemption notice", f"{worker} got {cause}, and leaves", cause=cause)
             case messages.Failed():
@@ -164,6 +152,7 @@ class Controller:
                 # A job may end on a snapshot, so its health counts. A snapshot that was skipped has no levels.
                 if kind == "snapshot" and fields.get("levels"):
                     state.note_health(fields.get("step", state.step), fields["healthy"])
+                    self._mode.on_message(worker, message)
 
     def _on_hello(self, worker: Worker, hello: messages.Hello) -> None:
         self.state.register(worker, hello)
@@ -292,34 +281,3 @@ class Controller:
         if blameless and not worker.evict_reason and was_needed:
             began = worker.since if worker.state is WorkerState.STARTING else state.attempted_at
             self._budget.record_setback(why, began)
-
-
-def _job_state(state: ControllerState) -> str:
-    if state.stopping:
-        return "stopping"
-    if state.generation is not None:
-        return "training"
-    if any(worker.done for worker in state.workers.values()):
-        return "finishing"
-    if state.first_formed is None:
-        return "starting"
-    return "recovering" if state.awaited else "waiting for workers"
-
-
-def _worker_status(state: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
-    hello, is_spare = worker.hello, worker.state is WorkerState.READY and state.generation is not None
-    return {
-        "worker": worker.number,
-        "rank": state.rank_of(worker),
-        "state": "spare" if is_spare else worker.state.value,
-        "phase": worker.beat.phase if worker.state not in (WorkerState.PENDING, WorkerState.READY) else None,
-        "node": worker.node or None,
-        "host": hello and hello.host,
-        "address": hello and hello.address,
-        "pid": hello and hello.pid,
-        "microbatches": worker.microbatches,
-        "compute_seconds": worker.compute_seconds,
-        "wait_seconds": worker.wait_seconds,
-        "straggler": worker.number in stragglers,
-        "leaving": worker.evict_reason or None,
-    }

@@ -16,6 +16,7 @@ READMIT_SECONDS = 10.0  # after this long below the minimum, an excluded node is
 RETRY_SECONDS = 30.0
 _FREE_BRIEF_STAYS, _MAX_BACKOFF_SECONDS = 3, 60.0
 MAX_DRAINING_NODES = 4096  # older ones are forgotten, since most of them are long gone
+DRAINED = "its node is draining"
 _REPORT_SECONDS = 30.0  # how long the first workers may take before the user is told of the wait
 
 
@@ -46,7 +47,19 @@ class WorkerPool:
             del state.draining[next(iter(state.draining))]
         state.log("draining", f"node {node[:12]} is draining, so its workers leave", node=node)
         for worker in state.by_node.get(node, ()):
-            worker.evict_reason = worker.evict_reason or "its node is draining"
+            worker.evict_reason = worker.evict_reason or DRAINED
+        state.changes += 1
+
+    def undrain(self, node: str) -> None:
+        state = self._state
+        if not self.is_barred(node):
+            return
+        state.draining.pop(node, None)
+        state.log("undrained", f"node {node[:12]} may be used again", node=node)
+        # A worker that is still there may have the only replica, and the only place for one.
+        for worker in state.by_node.get(node, ()):
+            worker.evict_reason = "" if worker.evict_reason == DRAINED else worker.evict_reason
+        self._readmit(node)
         state.changes += 1
 
     def resize(self, attempt: int) -> None:
@@ -173,11 +186,14 @@ class WorkerPool:
         self._faults = {node: faults for node, faults in self._faults.items() if faults[-1][0] > recent}
         is_short = waiting_since is not None and state.now - waiting_since > READMIT_SECONDS
         for node in [node for node, until in self.excluded.items() if is_short or state.now >= until]:
-            del self.excluded[node]
-            self._faults.pop(node, None)
             state.log("node pardoned", node=node)
-            for worker in state.workers_in(WorkerState.PENDING):  # they were told to avoid it
-                state.remove(worker)
+            self._readmit(node)
+
+    def _readmit(self, node: str) -> None:
+        self.excluded.pop(node, None)
+        self._faults.pop(node, None)
+        for worker in self._state.workers_in(WorkerState.PENDING):  # they were told to avoid it
+            self._state.remove(worker)
 
     def _with_local_zeros(self, able: list[Worker]) -> list[Worker]:
         """Put each node's local rank 0 before its other workers, since programs leave per-node work to that rank."""

@@ -23,6 +23,11 @@ class RestartMode(Mode):
         super().__init__(components)
         self._has_restored = False  # whether the program has ever restored with a Checkpointer
         self._has_tried_saving = False  # whether saving the snapshot has been tried since the job last trained
+        # The steps of the newest finite snapshot, of the newest that has parity on other nodes, and of such a save.
+        self._snapshot: int | None = None
+        self._protected = self._finite_save = 0
+        self._takes_snapshots = False
+        self._save_ordered = 0, 0  # the generation, and the number of saves so far, at the last `SaveNext`
 
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
         worker.unsaved, worker.gpu = ready.unsaved, ready.gpu
@@ -35,11 +40,16 @@ class RestartMode(Mode):
             case messages.Restored(generation, step, level, by_level) if generation == state.generations:
                 state.log_about(worker, "restored", step=step, level=level, bytes_by_level=by_level)
                 if state.rank_of(worker) == 0:
-                    self._on_restored(step, message.saved)
+                    self._on_restored(step, message.saved, message.root_step)
+            case messages.Note("snapshot", {"step": int(step), "levels": levels, "healthy": True}):
+                self._snapshot, self._takes_snapshots = step, True
+                self._protected = step if "peer" in levels else min(self._protected, step)
 
     def on_saved(self, worker: Worker, report: messages.Saved) -> None:
         # NaN is no reason to give up here, because the program may roll back by itself.
         self._saves.record(worker, report, is_unasked=True)
+        if not report.error and report.facts.get("healthy", True):
+            self._finite_save = report.step
 
     def has_unsaved_steps(self) -> bool:
         return self._state.first_formed is not None
@@ -69,9 +79,16 @@ class RestartMode(Mode):
         assert generation is not None
         # Once one member has returned, the others nearly have, so it is too late to pause them.
         is_running = generation.purpose == messages.TRAIN and len(generation.active) == len(generation.members)
-        if is_running and not generation.pausing and self._pool.wants_regroup():
+        if not is_running or generation.pausing:
+            return
+        # A pause saves too, but would only interrupt a program that has not come to a step boundary yet.
+        must_save = bool(self._saves.requests) and generation.steps > 0
+        if self._pool.wants_regroup() or (must_save and not self._takes_snapshots):
             generation.pausing = True
             self._state.send(generation.members, messages.Pause(generation.number))
+        elif must_save and self._save_ordered != (order := (generation.number, self._saves.successes)):
+            self._save_ordered = order
+            self._state.send(generation.members[:1], messages.SaveNext())
 
     def find_hangs(self) -> list[Diagnosis]:
         state, diagnoses = self._state, []
@@ -85,26 +102,46 @@ class RestartMode(Mode):
         return diagnoses
 
     def status(self) -> dict[str, Any]:
-        # Only the program knows whether it takes snapshots, so this is the most that can be lost.
-        training = {worker.node for worker in self._state.workers_in(WorkerState.MEMBER)}
-        return {"steps_lost_if_node_dies": self._state.steps_at_risk(training)}
+        state = self._state
+        keepers = [worker for worker in state.workers.values() if worker.joined is not None]
+        nodes, silent = {w.node for w in keepers}, {w.node for w in keepers if state.is_silent(w)}
+
+        def lost(snapshot: int | None) -> int | None:
+            # A program that has no Checkpointer names no steps.
+            is_known = self._has_restored or state.furthest or state.first_formed is None
+            return max(state.step - max(snapshot or 0, self._finite_save), 0) if is_known else None
+
+        def lost_with(node: str) -> int | None:
+            # Parity is only sure to cover one node, and a silent one may be gone already.
+            return lost(self._protected if len(nodes) > 1 and len(silent) <= (node in silent) else None)
+
+        return {
+            "snapshot_step": self._snapshot,
+            "steps_lost_if_worker_dies": lost(self._snapshot),
+            "steps_lost_if_node_dies": {
+                node: lost_with(node) if node in nodes else 0 for node in sorted(state.by_node)
+            },
+            "steps_lost_if_all_die": lost(None),
+        }
 
     def _follow_program(self, step: int) -> None:
         """Advance the job to the step that rank 0 has named, which may be several steps further."""
         state, generation = self._state, self._state.generation
         assert generation is not None
+        if (chosen := state.policy.resume_step) is not None and not self._has_restored:
+            state.end(error=f"it was to resume from step {chosen}, but the program has not called restore()")
         seconds, count, generation.stepped = state.now - generation.stepped, step - state.step, state.now
         if generation.steps:
             state.step_seconds = seconds / count
             state.useful_seconds += seconds * min(max(step - state.furthest, 0) / count, 1)
         generation.steps += 1
         state.log("step", step=step - 1, generation=generation.number, workers=len(generation.members))
-        state.step = step
+        state.step, state.stepped_at = step, state.now
         if step > state.furthest:
             state.furthest = step
             self._budget.progressed()
 
-    def _on_restored(self, step: int, is_saved: bool) -> None:
+    def _on_restored(self, step: int, is_saved: bool, root_step: int | None) -> None:
         state = self._state
         if not step and state.step and not state.policy.has_root and not self._saves.has_checkpoint:
             state.end(
@@ -118,6 +155,11 @@ class RestartMode(Mode):
         # The program would resume from this step, so a later one cannot count as durable.
         if is_saved or step < (state.durable or 0):
             state.durable = step if is_saved else None
+        if state.durable is None and root_step is not None and root_step <= step:
+            state.durable = root_step
+        # The snapshot's parity may have been used up, or lie on nodes that the job has left.
+        self._snapshot, self._protected = None if is_saved or not step else step, 0
+        self._finite_save = step if is_saved else min(root_step or 0, step)
 
     def _save_snapshot(self, idle: list[Worker]) -> bool:
         """Form a generation only to save the snapshot, if the `idle` workers hold part of it. True if it was formed."""

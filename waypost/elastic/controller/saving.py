@@ -1,5 +1,6 @@
 """When the job's state is saved to the root, which worker writes it, and what a failed save leads to."""
 
+from waypost.elastic.controller.events import SaveAnswered
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.messages import Save, Saved
 
@@ -8,6 +9,7 @@ LEAST_SECONDS, _TIMES_THE_SAVE = 10.0, 10
 MAX_TRIES, _MAX_PAUSE_SECONDS = 3, 60.0
 # A job gives up once `MAX_TRIES` saves in a row have failed over this long. Short steps would use up the tries at once.
 OUTAGE_SECONDS = 30.0
+MAX_REQUESTS = 64
 
 
 class SaveTracker:
@@ -25,6 +27,7 @@ class SaveTracker:
         # The saves of any steps that have failed in a row, when the first did, and how much later the last did.
         self._streak, self._streak_began, self._streak_seconds = 0, 0.0, 0.0
         self.has_checkpoint = False  # whether the root is known to have held a checkpoint
+        self.requests: dict[int, int] = {}  # by each open request of `waypost save`, the step that the root must reach
 
     @property
     def is_durable(self) -> bool:
@@ -46,7 +49,27 @@ class SaveTracker:
             due = due or state.step % policy.save_every == 0
         else:
             due = due or (self._asked is None and state.now >= self._next)
+        if self.requests:
+            due = due or self._asked is None or self._asked[1] < max(self.requests.values())
         return self.ask(writer) if due else None
+
+    def request(self, number: int) -> None:
+        """Save at the next step boundary, unless the root has the present step."""
+        if len(self.requests) >= MAX_REQUESTS:
+            self._answer(next(iter(self.requests)), "too many later requests are waiting")
+        self.requests[number] = self._state.step
+        self._state.changes += 1
+
+    def answer_requests(self) -> None:
+        """Answer those that the root has caught up with. Steps that were lost meanwhile can no longer be saved."""
+        state = self._state
+        for number, step in list(self.requests.items()):
+            if state.durable is not None and state.durable >= min(step, state.step) and not self.is_in_doubt:
+                self._answer(number)
+
+    def _answer(self, number: int, error: str = "") -> None:
+        del self.requests[number]
+        self._state.actions.append(SaveAnswered(number, error))
 
     def ensure_durable(self, holders: list[Worker], is_final: bool) -> None:
         """Have one of `holders`, which must be ready, save the present step unless it is durable."""
@@ -113,6 +136,8 @@ class SaveTracker:
             self._failures = self._failures + 1 if self._failed_step == report.step else 1
             self._failed_step, self._failure = report.step, warning
             self._retry_from = self._state.now + min(self._failures**2, _MAX_PAUSE_SECONDS)
+            for number in [number for number, step in self.requests.items() if step <= report.step]:
+                self._answer(number, warning)
 
     def ask(self, writer: Worker) -> Save:
         """The order for `writer` to save the present step. The caller must send it."""

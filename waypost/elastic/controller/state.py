@@ -10,6 +10,9 @@ from waypost.elastic.protocol.config import JobPolicy
 from waypost.elastic.protocol.messages import SETUP, Beat, Hello, Revoke, ToWorker, Vote
 from waypost.elastic.protocol.plans import LayerInventory
 
+# Eight missed heartbeats. This only decides what `waypost status` shows; the watchdog has its own limits.
+_SILENT_SECONDS = 2.0
+
 
 class WorkerState(Enum):
     PENDING = "pending"  # asked of Ray, which may have no room for it yet
@@ -93,6 +96,7 @@ class ControllerState:
         self.durable: int | None = None  # the steps that the root has
         self.step_seconds = self.useful_seconds = 0.0
         self.first_formed: float | None = None
+        self.stepped_at: float | None = None  # when the last step was done
         self.metrics: dict[str, float] = {}
         self.attempted_at = now  # when a generation or a restore was last ordered
         self.draining: dict[str, None] = {}  # the nodes that are being drained, oldest first
@@ -133,6 +137,10 @@ class ControllerState:
     def is_holder(self, worker: Worker) -> bool:
         """Whether `worker` has the state of the present step."""
         return worker.holds == self.step
+
+    def is_silent(self, worker: Worker) -> bool:
+        limit = min(_SILENT_SECONDS, self.policy.heartbeat_timeout / 2)
+        return worker.state is not WorkerState.PENDING and self.now - worker.heard_at > limit
 
     def rank_of(self, worker: Worker) -> int | None:
         return self.generation.ranks.get(worker.number) if self.generation else None
@@ -188,6 +196,8 @@ class ControllerState:
 
     def set_restored_step(self, step: int) -> None:
         """Go to the step that was restored. This is the only way for a committed step to be done again."""
+        if not self.furthest and (chosen := self.policy.resume_step) not in (None, step):
+            self.end(error=f"it was to resume from step {chosen}, but would go on from {step}; see `waypost verify`")
         if step < self.step:
             warning = f"no worker has step {self.step}, so {self.step - step} step(s) are redone"
             self.log("rolled back", warning, to=step)

@@ -126,6 +126,7 @@ class Restored(_Message, frozen=True):
     level: str | None = None
     bytes_by_level: dict[str, int] = {}
     saved: bool = False  # the root has this step too, whichever level it was read from
+    root_step: int | None = None  # of the root's newest finite checkpoint
 
 
 class PreemptionNotice(_Message, frozen=True):
@@ -279,6 +280,10 @@ class Pause(_Message, frozen=True):
     generation: int
 
 
+class SaveNext(_Message, frozen=True):
+    """In restart mode, for rank 0: make the program's next snapshot a save."""
+
+
 class Release(_Message, frozen=True):
     """The last step is durable, so the worker may run the code after its loop."""
 
@@ -305,6 +310,7 @@ ToWorker = (
     | ReduceAgain
     | Save
     | Pause
+    | SaveNext
     | Release
     | Leave
     | Ping
@@ -327,12 +333,35 @@ class AskDrain(_Message, frozen=True):
     node: str  # a node's id or the start of one, its address or its host name
 
 
+class AskUndrain(_Message, frozen=True):
+    node: str
+
+
+class AskSave(_Message, frozen=True):
+    """From `waypost save`. It is answered once the root has the steps so far, or after `seconds`."""
+
+    seconds: float
+
+
+class AskStop(_Message, frozen=True):
+    """From `waypost stop`. It is answered once the job has ended, or after `seconds`."""
+
+    seconds: float
+
+
+class AskEvents(_Message, frozen=True):
+    """From `waypost report`: a part of this run's event log, from that byte on."""
+
+    offset: int = 0
+
+
 class Answer(_Message, frozen=True):
     report: dict[str, Any] = {}
     error: str = ""
+    is_failure: bool = False  # the error is the job's, and no fault of the question
 
 
-Question = AskStatus | AskScale | AskDrain
+Question = AskStatus | AskScale | AskDrain | AskUndrain | AskSave | AskStop | AskEvents
 
 
 def split_form(form: Form) -> Iterator[tuple[int, Form]]:

@@ -81,6 +81,7 @@ class ControllerClient:
         self.phase, self.progress = messages.SETUP, 0
         self.is_patient = False  # true inside `job.patient()`, which may span several phases
         self.revoked = 0  # the newest generation that is over
+        self.is_save_wanted = False  # from a `SaveNext` until a snapshot has been made a save
         # The open groups. The training thread may be stuck behind their kernels, so the client's thread aborts them.
         self.groups: set[OpenGroup] = set()
         # Whether the GPU is waiting for peers in a collective, wherever in a step the training thread is.
@@ -226,6 +227,8 @@ class ControllerClient:
                 if message.generation != self._shared_in:
                     self._shared_in, self._shared = message.generation, {}
                 self._shared.setdefault(message.key, []).append(message.value)
+            elif isinstance(message, messages.SaveNext):
+                self.is_save_wanted = True
             elif not isinstance(message, Pause):
                 self._inbox.append(message)
             self._changed.notify_all()

@@ -315,7 +315,10 @@ class PipelineMode(Mode):
                 for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
                     for rank in (layout.replicas[stage][0], backup_ranks[stage]):
                         copies[placed[rank]].append(Copy(layer, version, False))
-        copies = _thinned({worker: held for worker, held in copies.items() if worker.number in state.workers})
+        # A silent worker may be gone already.
+        copies = _thinned(
+            {w: held for w, held in copies.items() if w.number in state.workers and not state.is_silent(w)}
+        )
         costs = {
             node: _cost_of(state, history, CopyIndex({w: held for w, held in copies.items() if w.node != node}))
             for node in {None, *(worker.node for worker in copies)}
