@@ -1,6 +1,7 @@
 """Healing between real ranks, with no controller: shards, any sources, a heal that is cut short, and memory."""
 
 import gc
+import resource
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from tests.ranks import run_ranks
 from waypost.checkpoint.state.start import start_of
 from waypost.elastic.data_parallel import state_transfer
 from waypost.elastic.data_parallel.healing import heal, keep, refill
+from waypost.elastic.data_parallel.reserve import MemoryReserve, missing_slots
 from waypost.elastic.worker.controller_client import Abort
 from waypost.errors import MismatchError
 
@@ -212,3 +214,45 @@ def peak_growth(rank):
 def test_neither_side_holds_a_second_copy_of_the_state():
     (on_source, sent), (on_newcomer, received) = run_ranks(2, peak_growth)
     assert on_source < 0.25 and on_newcomer < 0.25 and sent == received != 0
+
+
+def heal_into_a_reserve(rank):
+    mesh, states = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replica", "shard"))["shard"], []
+    for seed in (0, rank):
+        torch.manual_seed(seed)
+        model = fully_shard(nn.Linear(3072, 3072), mesh=mesh)
+        states.append({"model": model, "optimizer": torch.optim.Adam(model.parameters())})
+    expected, state = states
+    update(expected)
+    reserve = MemoryReserve()
+    reserve.touch(missing_slots([state["optimizer"]]))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    heal(state if rank else expected, Group(dist.group.WORLD), [0], no_checkpoints(), reserve)
+    if rank:
+        touched = (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * resource.getpagesize()
+        assert touched < local(model.weight).nbytes
+        update(expected), update(state)
+        assert torch.equal(local(model.weight), local(expected["model"].weight))
+
+
+def test_a_newcomer_receives_its_optimizers_state_into_memory_that_it_has_touched():
+    run_ranks(2, heal_into_a_reserve)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in ("AdamW", "NAdam", "RAdam", "Adamax", "Adadelta", "Rprop", "ASGD", "Adagrad", "SGD")),
+        ("Adam", {"amsgrad": True}),
+        ("SGD", {"momentum": 0.9}),
+        ("RMSprop", {"momentum": 0.9, "centered": True}),
+        ("Adafactor", {}),
+    ],
+)
+def test_the_reserve_is_what_the_optimizer_will_make(kind, options):
+    model = nn.Linear(7, 5, bias=False)
+    optimizer = getattr(torch.optim, kind)(model.parameters(), **options)
+    had, forecast = {*optimizer.state.get(model.weight, ())}, list(missing_slots([optimizer]))
+    update({"model": model, "optimizer": optimizer})
+    made = [slot for key, slot in optimizer.state[model.weight].items() if key not in had]
+    assert forecast == [slot.nbytes for slot in made if slot.shape == model.weight.shape]

@@ -374,15 +374,18 @@ def fill_from(
     *,
     is_part: bool = False,
     start: InitialSetup | None = None,
+    on_new: Callable[[torch.Tensor], object] | None = None,
     after_read: Callable[[Reads], None] | None = None,
 ) -> RestoreReport:
     """Restore `state` from `reader` in this process alone, leaving the generators as they are.
 
     The reader must have all of the state, and may have more if the state `is_part` of a whole. `start` is given for a
-    resume. `after_read` may fill tensors itself, before any `load_state_dict` sees them.
+    resume. `on_new` may give other memory to each tensor that the restore makes. `after_read` may fill tensors itself,
+    before any `load_state_dict` sees them.
     """
 
-    def check_none_missing() -> None:
+    def after_match() -> None:
+        restore.matcher.reads.on_new = on_new
         # In every other case the restore refuses the match itself, and says more.
         if is_part and restore.result.missing and not restore.result.faults:
             raise MismatchError(f"missing from the checkpoint: {some_of(restore.result.missing)}")
@@ -390,7 +393,7 @@ def fill_from(
     request, began = RestoreRequest(strict=not is_part, generators=False, start=start), monotonic()
     restore = StateRestore(Rounds(partial(supervise, timeout=timeout)), state, request)
     with collector_paused():
-        restore.prepare(lambda: reader, check_none_missing)
+        restore.prepare(lambda: reader, after_match)
         if after_read is not None:
             after_read(restore.matcher.reads)
         restore.apply()

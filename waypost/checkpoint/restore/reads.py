@@ -60,6 +60,8 @@ class Reads:
         self._ties: list[tuple[_TensorRead, TensorEntry]] = []
         self._transfer: Callable[[int | None], Transferred] | None = None
         self.bytes_read = self.excess_bytes = 0
+        # Called with each tensor that `allocate` has made, before anything is read into it.
+        self.on_new: Callable[[torch.Tensor], object] | None = None
 
     @property
     def overwrites(self) -> set[str]:
@@ -156,6 +158,8 @@ class Reads:
         # Inference tensors could never be trained.
         with torch.inference_mode(False), torch.no_grad():
             for target in self._targets:
+                if self.on_new is not None and not isinstance(target.tensor, torch.Tensor):
+                    self.on_new(target.get())
                 _bind(target)
         live = [target.tensor for target in self._live.values()]
         # Autograd must notice the writes, as it would with copy_.

@@ -19,6 +19,7 @@ from waypost.checkpoint.device import checksums
 from waypost.checkpoint.engine import Reads
 from waypost.checkpoint.torch_compat.quantised import unwrapped
 from waypost.checkpoint.torch_compat.tensors import foreach_copy_, local_of
+from waypost.elastic.data_parallel.reserve import MemoryReserve
 from waypost.elastic.data_parallel.state_transfer import SourceReader, receive_record, send_records, serve
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort
@@ -60,10 +61,17 @@ class KeptState(NamedTuple):
     shards: dict[str, Shard]
 
 
-def heal(state: dict[str, Any], group: AbortableGroup, sources: Collection[int], checkpoints: CheckpointClient) -> int:
+def heal(
+    state: dict[str, Any],
+    group: AbortableGroup,
+    sources: Collection[int],
+    checkpoints: CheckpointClient,
+    reserve: MemoryReserve | None = None,
+) -> int:
     """Collective. Fill the ranks that are not `sources`, and return the bytes that this rank received.
 
     A newcomer whose heal is cut short is left with a mixture of states, which only another heal or a restore mends.
+    The tensors that it lacks get their memory from `reserve`, as far as that has any.
     """
     sources = sorted(sources)
     if not (newcomers := sorted({*range(group.size)} - {*sources})):
@@ -72,7 +80,7 @@ def heal(state: dict[str, Any], group: AbortableGroup, sources: Collection[int],
     if group.rank in sources:
         _send(state, group, sources, newcomers, checkpoints)
         return 0
-    return max(_receive(state, group, sources, newcomers.index(group.rank), checkpoints), 1)
+    return max(_receive(state, group, sources, newcomers.index(group.rank), checkpoints, reserve), 1)
 
 
 def keep(state: dict[str, Any], checkpoints: CheckpointClient) -> KeptState:
@@ -83,11 +91,14 @@ def keep(state: dict[str, Any], checkpoints: CheckpointClient) -> KeptState:
     return KeptState(msgspec.json.encode(description), shards)
 
 
-def refill(state: dict[str, Any], kept: KeptState, checkpoints: CheckpointClient) -> None:
+def refill(
+    state: dict[str, Any], kept: KeptState, checkpoints: CheckpointClient, reserve: MemoryReserve | None = None
+) -> None:
     """Fill a state that has the same boxes as the one that was kept. No other worker takes part."""
     description = msgspec.json.decode(kept.description, type=_Description)
     checkpoints.fence()
-    PeerReader(description.entries, description.values, kept.shards, description.boxes).fill(state)
+    reader = PeerReader(description.entries, description.values, kept.shards, description.boxes)
+    reader.fill(state, on_new=reserve and reserve.back)
     _adopt(state, description, checkpoints)
 
 
@@ -123,7 +134,12 @@ def _send(
 
 
 def _receive(
-    state: dict[str, Any], group: AbortableGroup, sources: list[int], position: int, checkpoints: CheckpointClient
+    state: dict[str, Any],
+    group: AbortableGroup,
+    sources: list[int],
+    position: int,
+    checkpoints: CheckpointClient,
+    reserve: MemoryReserve | None,
 ) -> int:
     offer, *others = (receive_record(group, source, _Offer) for source in sources)
     if (description := offer.description) is None or any(other.layout != offer.layout for other in others):
@@ -142,7 +158,7 @@ def _receive(
         _check_arrived(offer.digests, targets)
 
     checkpoints.fence()
-    reader.fill(state, after_read=finish)
+    reader.fill(state, on_new=reserve and reserve.back, after_read=finish)
     _adopt(state, description, checkpoints)
     return reader.bytes_received + sum(entry.nbytes for entry in offer.on_device)
 

@@ -1,0 +1,68 @@
+"""Main memory that a worker has touched before it joins, so that the others do not wait for its page faults.
+
+The first write to a page costs several times as much as sending the page over loopback, and far more in a virtual
+machine. A GPU's memory has no such cost, and is left to torch's allocator.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from waypost.checkpoint.state.statefuls import kind_of
+from waypost.checkpoint.torch_compat.tensors import local_of
+from waypost.runtime.memory import headroom
+
+# Smaller tensors come from memory that the allocator has in use anyway.
+_MIN_BYTES = 64 << 10
+# How many tensors of a parameter's size torch's optimizers always keep, and the options that add one each.
+_SLOTS = dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta", "Rprop"), 2)
+_SLOTS |= dict.fromkeys(("RMSprop", "ASGD"), 1)
+_OPTIONS_WITH_A_SLOT = ("amsgrad", "momentum", "centered")
+
+
+class MemoryReserve:
+    """Blocks of memory whose contents mean nothing, each of which can become one tensor of exactly its size."""
+
+    def __init__(self) -> None:
+        self._blocks: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)
+
+    def touch(self, sizes: Iterable[int]) -> None:
+        """Add blocks of these sizes, unless memory is short: the sizes are only a forecast."""
+        wanted = [nbytes for nbytes in sizes if nbytes >= _MIN_BYTES]
+        if wanted and ((room := headroom()) is None or sum(wanted) < room[0] // 2):
+            self.add(torch.zeros(nbytes, dtype=torch.uint8, device="cpu") for nbytes in wanted)
+
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Take over the memory of tensors that nothing will write to any more."""
+        for tensor in filter(_is_a_block, tensors):
+            self._blocks[tensor.nbytes].append(tensor.untyped_storage())
+
+    def back(self, tensor: torch.Tensor) -> bool:
+        """Move a tensor that has just been made, and holds nothing yet, into a block. Return whether one fitted."""
+        local = local_of(tensor)
+        if not (_is_a_block(local) and (blocks := self._blocks.get(local.nbytes))):
+            return False
+        local.set_(blocks.pop(), 0, local.shape, local.stride())
+        return True
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
+
+def _is_a_block(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and _MIN_BYTES <= tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def missing_slots(optimizers: Iterable[Any]) -> Iterator[int]:
+    """The sizes of the CPU tensors that the optimizers will have once they have stepped, as far as that is known."""
+    for optimizer in optimizers:
+        if (kind := kind_of(optimizer)) is None:
+            continue
+        for group in optimizer.param_groups:
+            count = _SLOTS.get(kind, 0) + sum(bool(group.get(option)) for option in _OPTIONS_WITH_A_SLOT)
+            for parameter in group["params"]:
+                if parameter.is_cpu and parameter.requires_grad and not optimizer.state.get(parameter):
+                    yield from [local_of(parameter).nbytes] * count
