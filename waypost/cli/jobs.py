@@ -55,7 +55,7 @@ def run(
     checkpoint: Annotated[str | None, _option("Save here, and resume from here.", "ROOT")] = None,
     save_every: Annotated[int | None, _option("By default, as often as is cheap.", "STEPS")] = None,
     checkpoint_option: Annotated[list[str] | None, _option("Such as keep=5. It can be repeated.", "NAME=VALUE")] = None,
-    replica_size: Annotated[int, _option("Workers that share one sharded replica.", "N")] = 1,
+    replica_size: Annotated[int | None, _option("Workers that share one sharded replica.", "N")] = None,
     recovery: Annotated[str | None, _option("For a pipeline: exact, stale, checkfree[+].", "METHOD,...")] = None,
     max_rollback: Annotated[int | None, _option("The most that exact recovery may redo.", "STEPS")] = None,
     snapshot_every: Annotated[int, _option("Of stages or shards; 0 for never.", "STEPS")] = _SNAPSHOT_EVERY,

@@ -6,6 +6,6 @@ Each line uses only the lines above it:
 - `budget` says when to give up, `saving` tracks saves, and `watchdog` finds frozen, hung and slow workers.
 - `membership` chooses the workers, and forms a generation of them.
 - `mode` is the interface for all that depends on the kind of job, and `commit` is where a step is committed.
-- `data_parallel`, `pipeline` and `restart` implement that interface.
-- `machine` is the state machine, which chooses one of the three.
+- `data_parallel`, `sharded`, `pipeline` and `restart` implement that interface.
+- `machine` is the state machine, which chooses one of the four.
 """

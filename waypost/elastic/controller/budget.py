@@ -76,13 +76,13 @@ class FailureBudget:
                 state.end(error=error)
             self._setbacks = 0
 
-    def give_up_unless_resumable(self) -> None:
+    def give_up_unless_resumable(self, lost: str = "the job's state") -> None:
         """When no worker has the trained state, give up if there is no root: the job would restart from step 0."""
         state = self._state
         if state.policy.has_root or state.stopping:
             return
         why = (
-            f"all workers that had the job's state were lost{f' at step {state.step}' * bool(state.step)}, and "
+            f"all workers that had {lost} were lost{f' at step {state.step}' * bool(state.step)}, and "
             "it would have to start again from step 0; pass checkpoint= so that it can resume"
         )
         # If an error at the present step led to the loss, the user needs that error first.

@@ -46,19 +46,24 @@ class StepCommitter:
         generation.votes = {}
 
     def _differ(self, votes: list[Vote]) -> bool:
-        return len({vote.digest for vote in votes}) > 1
+        shards = self._state.policy.replica_size
+        return len({(rank % shards, vote.digest) for rank, vote in enumerate(votes)}) > shards
 
     def _discard_differing(self, generation: Generation, votes: list[Vote]) -> None:
         """Mark the replicas that differ from the majority to be healed. Their gradients are not to be trusted."""
-        state = self._state
+        state, shards = self._state, self._state.policy.replica_size
         # A worker that has just been healed is not counted, since it may have been healed from the one that differs.
-        voters = votes if generation.steps else [votes[rank] for rank in generation.sources]
-        (usual, count), *others = Counter(vote.digest for vote in voters).most_common()
-        tied = "; no replica has a majority, so the lowest rank's is kept" if others and others[0][1] == count else ""
+        digests = [Counter[str]() for _ in range(shards)]
+        for rank in range(len(votes)) if generation.steps else generation.sources:
+            digests[rank % shards][votes[rank].digest] += 1
+        commonest = [counts.most_common(2) for counts in digests]
         for rank, (worker, vote) in enumerate(zip(generation.members, votes, strict=True)):
+            (usual, count), *others = commonest[rank % shards]
             if vote.digest != usual:
                 worker.holds = None
-                self._saves.distrust(worker)
+                self._saves.distrust(worker.partners[0])
+                is_tied = others and others[0][1] == count
+                tied = "; no replica has a majority, so the lowest rank's is kept" if is_tied else ""
                 warning = f"the replica of rank {rank}, {worker}, differs from the others', and is replaced{tied}"
                 state.log_about(worker, "replica differs", warning)
 
@@ -95,7 +100,7 @@ class StepCommitter:
             metrics=state.metrics,
             save=self._saves.begin_periodic(generation.members[0]),
             regroup=self._pool.wants_regroup(),
-            compare=bool(every) and size > 1 and state.step % (every or 1) == 0,
+            compare=bool(every) and size > state.policy.replica_size and state.step % (every or 1) == 0,
             speeds=generation.speeds,
         )
         state.send(generation.members, self._completed(decision, generation, votes))

@@ -1,5 +1,7 @@
 """The controller's mode for a data-parallel loop, in which every member holds a replica of the whole state."""
 
+from typing import Any
+
 from waypost.elastic.controller.commit import StepCommitter
 from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.state import Worker, WorkerState
@@ -45,16 +47,21 @@ class DataParallelMode(Mode):
         elif holders:
             self._rendezvous.form([*holders, *chosen], messages.HAND_OVER)
         elif fresh := [worker for worker in chosen if worker.joined is None]:
-            state.attempted_at, fresh[0].attempt = state.now, self._budget.count
-            self._saves.forget()
-            state.set_state(fresh[0], WorkerState.RESTORING)
-            state.send(fresh[:1], messages.RestoreState())
+            self._order_restore(fresh[:1])
         else:
             # If the root is empty, the job must begin again from a state that has never been trained.
             state.log("worker retired", worker=chosen[-1].number, why="a fresh one is needed to restore")
             state.remove(chosen[-1])
 
-    def _on_restored(self, worker: Worker, step: int) -> None:
+    def _order_restore(self, workers: list[Worker]) -> None:
+        self._state.attempted_at = self._state.now
+        self._saves.forget()
+        for worker in workers:
+            worker.attempt = self._budget.count
+            self._state.set_state(worker, WorkerState.RESTORING)
+        self._state.send(workers, messages.RestoreState())
+
+    def _on_restored(self, worker: Worker, step: int, **facts: Any) -> None:
         state = self._state
         if not step and state.durable:
             state.end(
@@ -65,7 +72,7 @@ class DataParallelMode(Mode):
         for other in state.workers.values():
             other.holds = None
         worker.holds, state.durable = step, step or None
-        state.log("restored", step=step, worker=worker.number)
+        state.log("restored", step=step, worker=worker.number, **facts)
         state.set_restored_step(step)
 
     def _wait(self, holders: list[Worker]) -> None:

@@ -11,6 +11,9 @@ from waypost.elastic.controller.mode import Components, Mode, UndecidedMode
 from waypost.elastic.controller.pipeline.mode import PipelineMode
 from waypost.elastic.controller.restart import RestartMode
 from waypost.elastic.controller.saving import SaveTracker
+from waypost.elastic.controller.sharded.mode import ShardedMode
+from waypost.elastic.controller.sharded.pool import ReplicaPool
+from waypost.elastic.controller.sharded.replicas import ReplicaSet
 from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
 from waypost.elastic.controller.status import job_status
 from waypost.elastic.controller.watchdog import StragglerDetector
@@ -21,6 +24,8 @@ TICK_SECONDS = 0.1
 # Between ticks, `_reconcile` runs only after one change for every so many workers. It goes through all of them, so
 # running it after each change while a large group comes in one by one would take quadratic time.
 _WORKERS_PER_CHANGE = 32
+_IN_SET_UP = WorkerState.STARTING, WorkerState.ASSEMBLING
+_IN_OR_AFTER_GENERATION = WorkerState.MEMBER, WorkerState.LEAVING, WorkerState.DISBANDING
 _SKIPPED_LOOP = messages.Failed("the function returned before its loop, which other workers have entered", "")
 
 
@@ -38,11 +43,14 @@ class Controller:
 
     def __init__(self, policy: JobPolicy, now: float) -> None:
         self.state = state = ControllerState(policy, now)
-        self._pool, self._saves, self._budget = WorkerPool(state), SaveTracker(state), FailureBudget(state)
+        self._saves, self._budget = SaveTracker(state), FailureBudget(state)
+        self._pool = ReplicaPool(state, ReplicaSet(state, self._saves)) if policy.sharded else WorkerPool(state)
         self._rendezvous, self._stragglers = Rendezvous(state, self._budget), StragglerDetector(state)
         self._components = Components(state, self._pool, self._saves, self._budget, self._rendezvous, self._stragglers)
         self._watchdog, self._ticked = watchdog.Watchdog(state), now
         self._mode: Mode = UndecidedMode(self._components)
+        if isinstance(self._pool, ReplicaPool):
+            self._mode = ShardedMode(self._components, self._pool)
         self._has_mode = False  # whether any worker has been ready, and so has shown that the function has a loop
 
     def handle(self, batch: Iterable[events.Event], now: float) -> list[events.Action]:
@@ -73,6 +81,7 @@ class Controller:
         """Bring the generation and the number of workers in line with what the events have changed."""
         state = self.state
         self._saves.answer_requests()
+        self._mode.prepare()
         if state.failure is not None and not self._mode.has_unsaved_steps():
             state.end()
         elif state.generation is not None:
@@ -132,7 +141,9 @@ class Controller:
                 self._mode.on_message(worker, message)
             case messages.Hello() if worker.state is WorkerState.PENDING:
                 self._on_hello(worker, message)
-            case messages.Ready() if worker.state is not WorkerState.PENDING:
+            case messages.Ready() if worker.state is not WorkerState.PENDING and not self._mode.is_stale(
+                worker, message
+            ):
                 self._on_ready(worker, message)
             case messages.Joined():
                 self._on_joined(worker, message)
@@ -163,16 +174,20 @@ class Controller:
         self.state.log_about(worker, "worker started", host=hello.host, address=hello.address)
 
     def _on_ready(self, worker: Worker, ready: messages.Ready) -> None:
-        state, generation = self.state, self.state.generation
+        state = self.state
         if worker.state is WorkerState.STARTING:
             state.log_about(worker, "worker ready")
-        if not self._has_mode:
-            self._mode, self._has_mode = _choose_mode(self._components, ready), True
+        # A loose worker has not called the function yet.
+        if not self._has_mode and (ready.replica or not state.policy.sharded):
+            self._mode = self._mode if state.policy.sharded else _choose_mode(self._components, ready)
+            self._has_mode = True
             for other in state.workers_in(WorkerState.RETURNED):
                 self._on_failed(other, _SKIPPED_LOOP)
+            if self._mode.is_stale(worker, ready):  # its own partner had returned
+                return
         self._mode.on_ready(worker, ready)
         state.set_state(worker, WorkerState.READY)
-        if generation is not None and worker.number in generation.active:
+        if (generation := state.generation) is not None and worker.number in generation.active:
             self._on_member_left(worker, generation, ready.fault)
 
     def _on_member_left(self, worker: Worker, generation: Generation, fault: str) -> None:
@@ -202,7 +217,7 @@ class Controller:
     def _on_joined(self, worker: Worker, joined: messages.Joined) -> None:
         """Record a heal, even if its generation was revoked since: no step is committed until the worker is back."""
         state = self.state
-        if joined.generation != state.generations or worker.state not in (WorkerState.MEMBER, WorkerState.LEAVING):
+        if joined.generation != state.generations or worker.state not in _IN_OR_AFTER_GENERATION:
             return
         if joined.nbytes:
             worker.holds = state.step
@@ -211,12 +226,13 @@ class Controller:
 
     def _on_returned(self, worker: Worker, message: messages.Returned) -> None:
         state, generation = self.state, self.state.generation
-        if worker.state is WorkerState.STARTING and self._has_mode:
+        if worker.state in _IN_SET_UP and self._has_mode:
             if any(other.done for other in state.workers.values()):  # it may have seen that the work is done
                 state.remove(worker)
+                self._mode.on_lost(worker)
             else:
                 self._on_failed(worker, _SKIPPED_LOOP)
-        elif worker.state in (WorkerState.STARTING, WorkerState.RELEASED):
+        elif worker.state in (*_IN_SET_UP, WorkerState.RELEASED):
             worker.lacks_model = message.lacks_model
             state.set_state(worker, WorkerState.RETURNED)
         elif generation and generation.number == message.generation and worker.number in generation.active:
@@ -233,11 +249,13 @@ class Controller:
         self._budget.record_failure(worker, report)
         if report.device_failed:
             self._on_lost(worker, f"the GPU of {worker} failed", blameless=False)
-        elif report.keeps_state and not worker.has_failed:
+        elif report.keeps_state and not worker.has_failed and not self._mode.retries_in_process:
             self._pool.note_loss(worker)
             worker.evict_reason, worker.has_failed, state.changes = "it has failed", True, state.changes + 1
         elif not self._mode.retries_in_process or worker.state is WorkerState.STARTING:
             self._on_lost(worker, f"{worker} failed", blameless=False)
+        else:
+            self._mode.on_failed(worker, report)
         if state.rank_of(worker) is not None:  # the worker stays, but its generation cannot go on
             state.revoke(f"{worker} failed")
 
@@ -257,9 +275,11 @@ class Controller:
         if kind == watchdog.HUNG and rank is not None and (returned := state.workers_in(WorkerState.RETURNED)):
             what += f"; it may be waiting for rank {state.rank_of(returned[0])}, whose function has returned"
         state.log_about(worker, kind, what, seconds=seconds, phase=phase, stack=stack)
+        report = messages.Failed(f"hang: {what}", stack, state.step)
         if kind in (watchdog.HUNG, watchdog.GPU_HUNG, watchdog.GROUP_STUCK):
-            self._budget.record_failure(worker, messages.Failed(f"hang: {what}", stack, state.step))
+            self._budget.record_failure(worker, report)
         if kind == watchdog.GROUP_STUCK:
+            self._mode.on_failed(worker, report)
             state.revoke(what)
         else:
             self._on_lost(worker, what, blameless=kind not in (watchdog.HUNG, watchdog.GPU_HUNG))

@@ -81,10 +81,14 @@ class WorkerPool:
             idle.sort(key=lambda worker: (unplaced.index(worker.state), -worker.gpu, -worker.number))
             for worker in idle[: len(kept) - wanted]:
                 self._retire(worker, "the job has scaled down")
-        if len(kept) >= wanted or state.stopping:
+        self._launch(wanted - len(kept), attempt)
+
+    def _launch(self, count: int, attempt: int) -> None:
+        state = self._state
+        if count <= 0 or state.stopping:
             return
         avoid = tuple(sorted({*state.draining, *self.excluded}))
-        for _ in range(wanted - len(kept)):
+        for _ in range(count):
             state.workers[self._launched] = Worker(self._launched, attempt, state.now)
             state.actions.append(LaunchWorker(self._launched, avoid))
             self._launched += 1
@@ -92,18 +96,18 @@ class WorkerPool:
     def choose(self) -> list[Worker]:
         """The best workers to train with now; none if they are fewer than the minimum."""
         state = self._state
-        fresh = state.now - state.policy.heartbeat_timeout / 2
-        able = [
-            worker
-            for worker in state.workers_in(WorkerState.READY, WorkerState.MEMBER, WorkerState.RETURNED)
-            # A spare that has fallen silent would hold up the others until it is given up on.
-            if not worker.evict_reason
-            and (worker.heard_at > fresh or worker.state is not WorkerState.READY or state.is_holder(worker))
-        ]
+        able = [worker for worker in state.workers.values() if self._is_able(worker)]
         spare = WorkerState.READY
         able.sort(key=lambda w: (w.slow, w.state is spare, not state.is_holder(w), w.joined is None, w.number))
         able = self._with_local_zeros(able)
         return [] if state.stopping else able[: state.policy.size_for(len(able), state.least, state.most)]
+
+    def _is_able(self, worker: Worker) -> bool:
+        state = self._state
+        if worker.evict_reason or worker.state is not WorkerState.READY:
+            return not worker.evict_reason and worker.state in (WorkerState.MEMBER, WorkerState.RETURNED)
+        # A spare that has fallen silent would hold up the others until it is given up on.
+        return worker.heard_at > state.now - state.policy.heartbeat_timeout / 2 or state.is_holder(worker)
 
     def delays_first_generation(self, chosen: list[Worker]) -> bool:
         return self._state.first_formed is None and self._is_worth_waiting(chosen, min(w.since for w in chosen))
@@ -285,13 +289,14 @@ class Rendezvous:
             self.waiting_since = self._state.now
         return self._state.now - self.waiting_since
 
-    def wait(self, is_saved: bool, lacks_memory: bool = False) -> None:
+    def wait(self, is_saved: bool, lacks_memory: bool = False, count: int | None = None) -> None:
         """Wait for more workers, or end a job that is stopping or has waited too long.
 
         `is_saved` means that nothing is left to save, and `lacks_memory` that a pipeline's layers have not fitted.
+        `count` is how many workers are there, if not all the ready ones can be used.
         """
         state, policy, waited = self._state, self._state.policy, self.begin_waiting()
-        count, saved = len(state.available_workers()), state.saved_text
+        count, saved = len(state.available_workers()) if count is None else count, state.saved_text
         if state.stopping:
             is_late = min(waited, state.now - state.stopping_since) > max(policy.wait_timeout, policy.idle_timeout)
             if is_saved or is_late:

@@ -31,12 +31,19 @@ class Mode:
     def __init__(self, components: Components) -> None:
         self._state, self._pool, self._saves, self._budget, self._rendezvous, _ = components
 
+    def prepare(self) -> None:
+        """Called before `advance` or `review_generation`, and also while workers are awaited."""
+
     def advance(self) -> None:
         """Form a generation, restore, wait or end the job. Called while there is none, and no worker is awaited."""
         raise NotImplementedError
 
     def review_generation(self) -> None:
         """Called in place of `advance` while there is a generation."""
+
+    def is_stale(self, worker: Worker, ready: messages.Ready) -> bool:
+        """Whether `ready` has crossed an order that the worker will answer with another."""
+        return False
 
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
         """Record what a worker has to offer. `worker.state` is still the one that it is leaving."""
@@ -48,6 +55,9 @@ class Mode:
         # After NaN or infinity, no later checkpoint could be resumed from either.
         if self._saves.record(worker, report) and self._state.non_finite_step is not None:
             self._state.give_up(f"the training has diverged: the save of step {report.step} holds NaN or infinity")
+
+    def on_failed(self, worker: Worker, report: messages.Failed) -> None:
+        """Called for an error or a hang after which the worker stays, before its generation is revoked."""
 
     def on_lost(self, worker: Worker) -> None:
         """Called once the worker has been removed, and before its generation is revoked."""

@@ -181,9 +181,9 @@ def _by_node(workers: list[Worker]) -> list[Worker]:
 
 def _hung_members(state: ControllerState, members: list[Worker]) -> list[Diagnosis]:
     """Tell which member the others are waiting for, from how many collectives each has begun."""
-    ahead, behind = _ahead_and_behind(members)
-    if hung_gpus := _hung_gpus(state, members, ahead, behind):
-        return hung_gpus
+    ahead, behind = ahead_and_behind(members)
+    if diagnoses := hung_gpus(state, members, ahead, behind):
+        return diagnoses
     # The others wait for a rank that is behind in some group, unless that rank is itself waiting in another.
     awaited = [worker for worker in members if worker in behind and worker not in ahead]
     # NCCL counts a collective when it is queued, so that holds only for a rank whose GPU has finished its work.
@@ -201,7 +201,7 @@ def _hung_members(state: ControllerState, members: list[Worker]) -> list[Diagnos
     return [diagnosis._replace(kind=GROUP_STUCK) for diagnosis in overdue[:1]]
 
 
-def _ahead_and_behind(members: list[Worker]) -> tuple[set[Worker], set[Worker]]:
+def ahead_and_behind(members: list[Worker]) -> tuple[set[Worker], set[Worker]]:
     """The workers that have begun more collectives than another rank of one of their groups, and those with fewer."""
     groups: dict[str, dict[int, list[Worker]]] = {}
     for worker in members:
@@ -215,7 +215,7 @@ def _ahead_and_behind(members: list[Worker]) -> tuple[set[Worker], set[Worker]]:
     return ahead, behind
 
 
-def _hung_gpus(
+def hung_gpus(
     state: ControllerState, members: list[Worker], ahead: set[Worker], behind: set[Worker]
 ) -> list[Diagnosis]:
     """Find a GPU that runs no probe. It may be waiting for a slow peer, so it counts only if all others wait too."""

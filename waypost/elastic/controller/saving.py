@@ -19,7 +19,7 @@ class SaveTracker:
         self._asked: tuple[Worker, int] | None = None  # the writer and step of the last order, until it is answered
         self._asked_at, self._is_last_excused = state.now, False
         self._writer: Worker | None = None
-        self._term = self.successes = 0
+        self.term = self.successes = 0
         self._trusted: set[int] = set()  # the writers since the last restore; only their saves make a step durable
         self.is_in_doubt = False  # the root's newest checkpoint may be missing or wrong, so the next step is saved
         # The saves of one step that have failed in a row.
@@ -76,7 +76,7 @@ class SaveTracker:
         if holders and not self.is_durable and self.may_ask(is_final):
             # A new writer would fence the last one's pending saves.
             writer = min(holders, key=lambda w: (w is not self._writer, bool(w.evict_reason), w.number))
-            self._state.send([writer], self.ask(writer))
+            self._state.send(writer.partners, self.ask(writer))
 
     def may_ask(self, is_final: bool) -> bool:
         """Whether it is time for another try at saving the present step."""
@@ -97,6 +97,18 @@ class SaveTracker:
         if worker is self._writer:
             self.forget()
             self.is_in_doubt = True
+
+    def give_up_on(self, writer: Worker) -> None:
+        """Expect no more of `writer`, which stays in the job but has lost its means to save."""
+        if writer is self._writer:
+            self.is_in_doubt |= self._asked is not None
+            self._asked = self._writer = None
+
+    def appoint(self, writer: Worker) -> None:
+        """Make `writer` the one that writes, without an order to save. That fences the last one's pending saves."""
+        if writer is not self._writer:
+            self.give_up_on(self._writer or writer)
+            self._writer, self.term = writer, self.term + 1
 
     def excuse_last_save(self) -> None:
         """Do not count a failure of the last save against the root, because a worker that took part is lost."""
@@ -144,8 +156,8 @@ class SaveTracker:
         state = self._state
         # A writer whose save has failed starts afresh, since it may have been fenced by the program's own save.
         is_new = writer is not self._writer or self._streak > 0
-        self._term += is_new
-        order = Save(state.step, is_new, self._term)
+        self.term += is_new
+        order = Save(state.step, is_new, self.term)
         self._asked, self._asked_at, self._writer = (writer, order.step), state.now, writer
         self._is_last_excused = False
         self._trusted = {number for number in self._trusted if number in state.workers} | {writer.number}

@@ -18,6 +18,8 @@ class WorkerState(Enum):
     PENDING = "pending"  # asked of Ray, which may have no room for it yet
     STARTING = "starting"  # in the user's set-up
     READY = "ready"
+    ASSEMBLING = "assembling"  # in the user's set-up, with the other workers of a new sharded replica
+    DISBANDING = "disbanding"  # its sharded replica is over, and it has yet to come out of the function
     RESTORING = "restoring"
     MEMBER = "member"
     LEAVING = "leaving"  # its generation is over, and it has yet to send `Ready`
@@ -36,8 +38,10 @@ class Worker:
     # The step of its replica. A worker may give one up, but only a restore, a heal or a commit gives it one.
     holds: int | None = None
     done: bool = False  # it has left its loop at the job's step
-    unsaved: int | None = None  # in restart mode: the step of its snapshot, if the root lacks that
+    unsaved: int | None = None  # in restart mode or a sharded job: the step of its snapshot, if the root lacks that
     gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank for life; 0 without GPUs
+    replica: "Replica | None" = field(default=None, repr=False)  # the sharded replica that it is in
+    shard: int = 0  # its rank in its last sharded replica, which is the part of the state that it `holds`
     inventory: LayerInventory | None = None  # in a pipeline, where it `holds` the step if it has any needed layer
     lacks_model: bool = False  # in a pipeline: it has returned, but gave the weights to another rank
     evict_reason: str = ""  # why it must leave the job; if set, it never trains again
@@ -59,8 +63,32 @@ class Worker:
     def node(self) -> str:
         return self.hello.node if self.hello else ""
 
+    @property
+    def partners(self) -> list["Worker"]:
+        """The workers of its sharded replica, which do everything together. Without one, only itself."""
+        return self.replica.workers if self.replica else [self]
+
     def __str__(self) -> str:
         return f"worker {self.number}" + (f" (pid {self.hello.pid} on {self.hello.host})" if self.hello else "")
+
+
+@dataclass(eq=False)
+class Replica:
+    """Workers that share one copy of the state, in one call of the function. The loss of any of them ends it."""
+
+    number: int
+    workers: list[Worker]  # by shard
+    purpose: str
+    assembled_at: float
+    has_joined: bool = False  # it has been in a generation, so its state may no longer be that of the set-up
+    index: int = 0  # its place among the replicas of its last generation
+
+    @property
+    def is_leaving(self) -> bool:
+        return any(worker.evict_reason for worker in self.workers)
+
+    def is_in(self, state: WorkerState) -> bool:
+        return all(worker.state is state for worker in self.workers)
 
 
 @dataclass(eq=False)
@@ -90,6 +118,7 @@ class ControllerState:
         self.least, self.most = policy.least, policy.most
         self.workers: dict[int, Worker] = {}
         self.by_node: dict[str, list[Worker]] = {}  # only the workers that have connected
+        self.replicas: dict[int, Replica] = {}  # only sharded ones
         self.generation: Generation | None = None
         self.generations = 0
         self.step = self.furthest = 0  # the steps that are committed, and the most that there have ever been

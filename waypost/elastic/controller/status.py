@@ -44,7 +44,8 @@ def _job_state(state: ControllerState) -> str:
         return "finishing"
     if state.first_formed is None:
         return "starting"
-    return "recovering" if state.awaited else "waiting for workers"
+    is_recovering = state.awaited or state.workers_in(WorkerState.ASSEMBLING, WorkerState.DISBANDING)
+    return "recovering" if is_recovering else "waiting for workers"
 
 
 def _worker_status(state: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def _worker_status(state: ControllerState, worker: Worker, stragglers: set[int])
     return {
         "worker": worker.number,
         "rank": state.rank_of(worker),
+        "replica": worker.replica and worker.replica.number,
         "state": "spare" if is_spare else worker.state.value,
         "phase": worker.beat.phase if worker.state not in (WorkerState.PENDING, WorkerState.READY) else None,
         "node": worker.node or None,

@@ -52,7 +52,7 @@ class Watchdog:
         if not silent:
             return []
         needed = {w for w in state.workers.values() if w.state in _ACTIVE_STATES or state.is_holder(w)}
-        all_silent = not needed.isdisjoint(silent) and all(_is_silent(state, worker) for worker in needed)
+        all_silent = not needed.isdisjoint(silent) and all(is_silent(state, worker) for worker in needed)
         if all_silent and self._tolerates_silence(len(needed)):
             if now - self._tolerated_until > timeout:
                 warning = f"all who train are silent; after {ALL_SILENT_FACTOR * timeout:.0f} s they are replaced"
@@ -60,7 +60,7 @@ class Watchdog:
             self._tolerated_until = now
 
         def limit_of(worker: Worker) -> float:
-            if worker.state is WorkerState.STARTING:
+            if worker.state in (WorkerState.STARTING, WorkerState.ASSEMBLING):
                 return STARTING_SILENCE_SECONDS
             # Workers do not all come out of a call that holds the GIL at the same moment.
             is_tolerated = worker in needed and now - self._tolerated_until < timeout
@@ -97,7 +97,7 @@ def find_hangs(state: ControllerState) -> list[Diagnosis]:
 def members_to_examine(state: ControllerState) -> list[Worker]:
     """The members at work. Empty while one is silent: its last heartbeat is stale, and the others rightly wait."""
     members = [w for w in state.generation.members if w.state is WorkerState.MEMBER] if state.generation else []
-    return [] if any(_is_silent(state, worker) for worker in members) else members
+    return [] if any(is_silent(state, worker) for worker in members) else members
 
 
 def _hung_members(state: ControllerState) -> list[Diagnosis]:
@@ -116,7 +116,7 @@ def overdue(state: ControllerState, workers: list[Worker], report: bool) -> list
     diagnoses = []
     for worker in workers:
         seconds, beat = state.now - worker.progressed_at, worker.beat
-        if _is_silent(state, worker):
+        if is_silent(state, worker):
             continue
         in_step = beat.phase in (STEP, *WAITING_PHASES) and beat.phase != MEETING
         if seconds > (in_step_limit(state) if in_step else state.policy.idle_timeout):
@@ -128,7 +128,7 @@ def overdue(state: ControllerState, workers: list[Worker], report: bool) -> list
     return diagnoses
 
 
-def _is_silent(state: ControllerState, worker: Worker) -> bool:
+def is_silent(state: ControllerState, worker: Worker) -> bool:
     return state.now - worker.heard_at > state.policy.heartbeat_timeout / 2
 
 
@@ -197,6 +197,7 @@ class StragglerDetector:
             assert state.generation
             size = len(state.generation.members)
             spares = sum(not w.evict_reason for w in state.workers_in(WorkerState.READY))
+            spares -= spares % state.policy.replica_size
             # With room to grow, the spares join and the straggler stays.
             if state.policy.size_for(size + spares, state.least, state.most) < size + spares and spares:
                 worker.slow, self._swap_from = True, state.now + SWAP_PAUSE_SECONDS

@@ -53,8 +53,9 @@ def policy_of(
         raise UsageError("recovery= and max_rollback= are for job.pipeline(), which needs mode='loop'")
     if rest["save_every"] and not has_root:
         raise UsageError("save_every needs checkpoint=, the root to save to")
-    replica_size = count("replica_size", rest.get("replica_size", 1))
-    if replica_size > 1:
+    rest["sharded"] = rest.get("replica_size") is not None
+    rest["replica_size"] = replica_size = count("replica_size", rest["replica_size"]) if rest["sharded"] else 1
+    if rest["sharded"]:
         _check_sharded(mode, rest["recovery"])
         check_whole_replicas(least, most, replica_size)
     valid = _sizes_of(sizes, most, replica_size)
@@ -106,11 +107,11 @@ def resources_of(cpus: float, gpus: float, custom: Mapping[str, float] | None) -
     return resources
 
 
-def packs(placement: Any, gpus: float, replica_size: int = 1) -> bool:
+def packs(placement: Any, gpus: float, replica_size: int | None = None) -> bool:
     """Whether to pack workers onto nodes: by default for GPUs and sharded replicas, which talk faster inside one."""
     if placement not in (None, PACK, SPREAD):
         raise UsageError(f"placement must be {PACK!r} or {SPREAD!r}, not {placement!r}")
-    return bool(gpus) or replica_size != 1 if placement is None else placement == PACK
+    return bool(gpus) or replica_size is not None if placement is None else placement == PACK
 
 
 def address_of(address: Any) -> str | None:

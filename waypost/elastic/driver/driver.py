@@ -67,7 +67,7 @@ def run(
     workers: int | tuple[int, int] | str = 1,
     spares: int = 0,
     mode: str = LOOP,
-    replica_size: int = 1,
+    replica_size: int | None = None,
     sizes: arguments.Sizes = None,
     checkpoint: Url | None = None,
     save_every: int | None = None,

@@ -18,6 +18,7 @@ class JobPolicy:
     most: int  # the maximum
     spares: int = 0
     mode: str = LOOP
+    sharded: bool = False  # whether workers are assembled into replicas, as they are even with `replica_size=1`
     replica_size: int = 1  # how many workers share one replica of a loop's state
     sizes: tuple[int, ...] = ()  # the valid world sizes; empty for all
     packs: bool = False  # whether workers fill one node before the next, or are spread over all

@@ -234,7 +234,7 @@ class Form(_Message, frozen=True):
     plan: Plan | None = None  # only for a pipeline
     save: Save | None = None  # only for a pipeline, which then saves before anything else
     position: MemberPosition = MemberPosition()
-    replica_size: int = 1  # a member's rank is its replica's index times this, plus its shard
+    replica_size: int = 0  # with sharded replicas, a member's rank is its replica's index times this, plus its shard
 
 
 class Revoke(_Message, frozen=True):
@@ -368,15 +368,15 @@ def split_form(form: Form) -> Iterator[tuple[int, Form]]:
     """Each member's number, and its part of `form`. Telling all of them everything would cost their number squared."""
     per_node, placed = Counter(form.nodes), Counter[int]()
     common, size, sources = replace(form, members=[], nodes=[], sources=[]), len(form.members), len(form.sources)
-    assert form.plan is not None or form.replica_size > 1 or form.sources == [*range(sources)]
-    by_shard: list[list[int]] = [[] for _ in range(form.replica_size)]
-    for rank in form.sources if form.replica_size > 1 else ():
+    assert form.plan is not None or form.replica_size or form.sources == [*range(sources)]
+    by_shard: list[list[int]] = [[] for _ in range(form.replica_size or 1)]
+    for rank in form.sources if form.replica_size else ():
         by_shard[rank % form.replica_size].append(rank // form.replica_size)
     plans = _plans(form.plan, size) if form.plan else [None] * size
     for rank, (worker, node, plan) in enumerate(zip(form.members, form.nodes, plans, strict=True)):
         position = MemberPosition(rank, size, sources, placed[node], per_node[node], node, len(per_node))
         placed[node] += 1
-        yield worker, replace(common, position=position, plan=plan, sources=by_shard[rank % form.replica_size])
+        yield worker, replace(common, position=position, plan=plan, sources=by_shard[rank % len(by_shard)])
 
 
 def _plans(plan: Plan, size: int) -> Iterator[Plan]:

@@ -1,0 +1,35 @@
+"""What sharded replicas add to the commit of a step: comparing shard by shard, and when to take a snapshot."""
+
+from msgspec.structs import replace
+
+from waypost.elastic.controller.commit import StepCommitter
+from waypost.elastic.controller.mode import Components
+from waypost.elastic.controller.sharded.replicas import ReplicaSet
+from waypost.elastic.controller.state import Generation
+from waypost.elastic.protocol.messages import Commit, Vote
+
+
+class ShardedCommitter(StepCommitter):
+    def __init__(self, components: Components, replicas: ReplicaSet) -> None:
+        super().__init__(components)
+        self._replicas = replicas
+
+    def _commit_step(self, generation: Generation, votes: list[Vote]) -> None:
+        # The ranks of a replica wait for each other, so its first rank stands for it, at the pace of the slowest.
+        size = self._replicas.size
+        generation.stages = [generation.members[::size]]
+        for first in range(0, len(votes), size):
+            slowest = max(vote.compute_seconds for vote in votes[first : first + size])
+            generation.votes[generation.members[first].number] = replace(votes[first], compute_seconds=slowest)
+        super()._commit_step(generation, votes)
+
+    def _completed(self, decision: Commit, generation: Generation, votes: list[Vote]) -> Commit:
+        state, size, every = self._state, self._replicas.size, self._state.policy.snapshot_every
+        writer, is_alone = generation.members[0], len(generation.members) == size
+        # A lone replica has no other to be healed from, so without a snapshot each step would be at risk.
+        snapshot = state.policy.saves and every is not None and (is_alone or state.step % every == 0)
+        if snapshot:
+            self._replicas.snapshot = state.step, {worker.node for worker in writer.partners}
+            self._saves.appoint(writer)
+        speeds = {rank // size: speed for rank, speed in decision.speeds.items()}
+        return replace(decision, speeds=speeds, snapshot=snapshot, term=self._saves.term)
