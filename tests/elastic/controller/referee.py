@@ -117,7 +117,9 @@ class Referee:
         assert commit.step == len(self.line), "a step is committed twice, or passed over"
         assert list(numbers) == self.form.members and set(self.votes) == set(numbers), "not all have voted"
         assert {(vote.step, vote.stale) for vote in self.votes.values()} == {(commit.step, False)}
-        assert len({vote.digest for vote in self.votes.values()}) == 1, "replicas that differ commit"
+        shards = self.policy.replica_size
+        digests = {(rank % shards, self.votes[number].digest) for rank, number in enumerate(numbers)}
+        assert len(digests) == shards, "replicas that differ commit"
         assert {self.voted_with[number, commit.generation] for number in numbers} == {self.line}, "histories differ"
         self.line, self.is_over, self.votes = (*self.line, commit.generation), commit.regroup, {}
 
