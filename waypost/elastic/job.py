@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
@@ -17,7 +17,7 @@ from waypost.elastic.pipeline.layer_runner import LayerRunner
 from waypost.elastic.pipeline.layers import LocalLayers, PipelineSpec
 from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.pipeline import Pipeline
-from waypost.elastic.protocol.config import RESTART
+from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output
@@ -25,6 +25,9 @@ from waypost.elastic.worker.step import BatchSchedule, Step, seed_generators
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.values import NotPlain, encode_without_objects
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
@@ -36,6 +39,9 @@ class JobContext:
     loop: BaseLoop | None = None
     rank_and_size: tuple[int, int] | None = None  # in restart mode; a loop keeps its own
     rank_zero: RankZeroObjects = field(default_factory=RankZeroObjects)
+    # A sharded replica has a mesh, and a loop of its own kind.
+    mesh: "DeviceMesh | None" = None
+    new_loop: Callable[[ControllerClient, dict[str, Any], BatchSchedule, int], BaseLoop] = DataParallelLoop
 
 
 class Job:
@@ -62,15 +68,6 @@ class Job:
         self.worker, self.device, self.checkpoint = client.number, torch.device(config.device), config.checkpoint
         self._config, self._client, self._context = config, client, context
         self._runner: LayerRunner | None = None  # only for a pipeline
-        # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
-        torch.set_num_threads(max(int(config.cpus), 1))
-        if config.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            use_deterministic_algorithms()
-        if config.gpus:
-            nccl.set_environment()
-            # From here on "cuda" means the worker's own GPU, whichever others it can see.
-            streams.select(self.device)
 
     @property
     def rank(self) -> int:
@@ -81,6 +78,18 @@ class Job:
     def world_size(self) -> int:
         """How many workers train at the moment. Reading it before the loop is a `UsageError`."""
         return self._rank_and_size()[1]
+
+    @property
+    def mesh(self) -> "DeviceMesh":
+        """The workers of this worker's replica, to shard the model over. Only a job with `replica_size=` has one."""
+        if self._context.mesh is None:
+            raise UsageError("job.mesh is a sharded replica's; give elastic.run() a replica_size=, which may be 1")
+        return self._context.mesh
+
+    @property
+    def replica(self) -> int:
+        """The index of this worker's replica, which changes as `rank` does. Without `replica_size=` it is `rank`."""
+        return self.rank // self._config.policy.replica_size
 
     def on_rank_zero(self, factory: Callable[[], T]) -> Callable[[], T]:
         """Declare something that only rank 0 has, such as a TensorBoard writer.
@@ -153,6 +162,8 @@ class Job:
             UsageError: It is called twice or after `steps`, or an argument cannot be right.
         """
         self._check_loop_mode("pipeline()")
+        if self._context.mesh is not None:
+            raise UsageError("job.pipeline() cuts the model into stages itself, and cannot be used with replica_size=")
         if self._context.loop is not None or self._runner is not None:
             raise UsageError("job.pipeline() is called once, and before job.steps()")
         seed = self._config.seed
@@ -192,7 +203,7 @@ class Job:
         size, micro = count("global_batch", global_batch), count("microbatch", microbatch)
         batches = BatchSchedule(count("samples", samples), size, min(micro, size), bool(shuffle), self._config.seed)
         parts = self._client, self.state, batches, total
-        loop = DataParallelLoop(*parts) if self._runner is None else PipelineLoop(*parts, self._runner)
+        loop = self._context.new_loop(*parts) if self._runner is None else PipelineLoop(*parts, self._runner)
         self._context.loop = loop
         return StepIterator(loop.steps(self._context.rank_zero))
 
@@ -247,6 +258,19 @@ class Job:
             raise UsageError(f"job.{call} is for mode='loop'; in restart mode {instead}")
 
 
+def configure_torch(config: WorkerConfig) -> None:
+    """Set the process up for the job, before the function's module is imported."""
+    # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
+    torch.set_num_threads(max(int(config.cpus), 1))
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        use_deterministic_algorithms()
+    if config.gpus:
+        nccl.set_environment()
+        # From here on "cuda" means the worker's own GPU, whichever others it can see.
+        streams.select(torch.device(config.device))
+
+
 def call_function(train: Callable[[Job], Any], job: Job) -> Any:
     """Call the user's function. `sys.exit(0)` counts as returning None."""
     try:
@@ -259,6 +283,7 @@ def call_function(train: Callable[[Job], Any], job: Job) -> Any:
 
 def run_loop_mode(client: ControllerClient, context: JobContext) -> Any:
     """Run the user's function once, and return its value when the controller says that the job is over."""
+    configure_torch(client.config)
     job, train = Job(client, context), pickle.loads(client.config.function)
     seed_generators(client.config.seed)
     with closing(context.rank_zero):

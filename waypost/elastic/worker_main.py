@@ -33,6 +33,10 @@ def work(config: WorkerConfig, number: int, node: str, address: str) -> Any:
             from waypost.elastic.restart.runner import RestartRunner
 
             value = RestartRunner(client).run()
+        elif config.policy.sharded:
+            from waypost.elastic.replicas.runner import ReplicaRunner
+
+            value = ReplicaRunner(client).run()
         else:
             from waypost.elastic.job import JobContext, run_loop_mode
 

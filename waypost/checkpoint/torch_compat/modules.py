@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -107,6 +108,26 @@ def unsharded_parameters() -> Iterator[Unsharded]:
                 # The first gather makes this attribute.
                 if (copy := getattr(parameter, "_unsharded_param", None)) is not None:
                     yield Unsharded(copy, parameter.sharded_param, require(group, "_to_sharded", _FSDP_PURPOSE))
+
+
+class FsdpGroup(NamedTuple):
+    """Parameters that FSDP2 gathers together. It sums their gradients over `ranks`, and divides that by `divisor`."""
+
+    parameters: list[Tensor]
+    ranks: list[int]
+    divisor: float
+    reduces: Callable[[], bool]  # false while `set_requires_gradient_sync(False)` holds
+
+
+def fsdp_groups(module: nn.Module) -> Iterator[FsdpGroup]:
+    """The groups that `fully_shard` made when it was called on `module`."""
+    for group in _fsdp_groups_of(require(module, "_get_fsdp_state", _FSDP_PURPOSE)()):
+        ranks = group.mesh_info.mesh.mesh.flatten().tolist()
+        # The module has the parameters of the moment. The group takes them over only at the first forward pass.
+        places = [require(parameter, "_module_info", _FSDP_PURPOSE) for parameter in group.fsdp_params]
+        parameters = [getattr(place.module, place.param_name) for place in places]
+        divisor = group.gradient_divide_factor or len(ranks)
+        yield FsdpGroup(parameters, ranks, divisor, partial(getattr, group, "reduce_grads"))
 
 
 def _fsdp_groups_of(state: Any) -> list[Any]:

@@ -26,7 +26,7 @@ _PREFIXES = {False: "frozen_mask", True: "unfrozen_mask"}
 class DataParallelLoop(BaseLoop):
     def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
         super().__init__(client, state, batches, total)
-        self._replica, self._checkpoints = ReplicaState(self), CheckpointClient(client, state)
+        self._replica, self._checkpoints = self._new_parts()
         self._checkpoints.note_masks(state)
         # The group of a hand-over, whose other members may still be reading what this worker has sent.
         self._lingering: AbortableGroup | None = None
@@ -41,6 +41,9 @@ class DataParallelLoop(BaseLoop):
         while self._has_state and not self.is_released:
             self._await_orders(done=True)
         self._checkpoints.close()
+
+    def _new_parts(self) -> tuple[ReplicaState, CheckpointClient]:
+        return ReplicaState(self), CheckpointClient(self.client, self.state)
 
     def _digest(self) -> str:
         return digest_of(TrackedState(self.state))
@@ -83,7 +86,8 @@ class DataParallelLoop(BaseLoop):
             self._leave_group()
 
     def _next_order(self, done: bool) -> messages.ToWorker:
-        self.client.send(messages.Ready(self.number if self._has_state else None, done, self._fault))
+        holds = self.number if self._has_state else None
+        self.client.send(messages.Ready(holds, done, self._fault, replica=self.client.replica))
         self._fault = ""
         while isinstance(order := self.client.receive(), messages.Save):
             self._save(order)
@@ -98,23 +102,14 @@ class DataParallelLoop(BaseLoop):
         self._frozen_masks.restore(metrics)
 
     def _join(self, form: messages.Form) -> None:
-        client = self.client
-        # A replica that differs or is out of date must not claim to have the state if this heal is cut short.
-        self._has_state = form.position.rank < form.position.sources
         try:
-            client.enter(messages.RENDEZVOUS)
-            self._replica.group = group = AbortableGroup(client, form, all_to_all=self.deterministic)
-            self._in_group = True
-            client.enter(messages.HEAL)
-            nbytes = heal(self.state, group, range(form.position.sources), self._checkpoints)
+            self._connect(form)
         except Abort as abort:
             self._leave_group(abort)
             return
-        self.number, self._has_state = form.step, True
-        self._compare, self._speeds = form.compare, {}
-        client.send(messages.Joined(form.generation, nbytes))
+        group = self._replica.group
         if form.purpose == messages.TRAIN:
-            self.rank_and_size = group.rank, group.size
+            self.rank_and_size = form.position.rank, form.position.size
             if group.rank == 0 and self._config.checkpoint is not None:
                 with suppress(WaypostError):  # the first save will meet the error again, and report it
                     self._checkpoints.open(self.state)
@@ -122,6 +117,23 @@ class DataParallelLoop(BaseLoop):
                 self._checkpoints.close()
         else:
             self._lingering, self._in_group = group, False
+
+    def _connect(self, form: messages.Form) -> None:
+        """Join the group of those who hold the same shard, which is the whole state unless replicas are sharded."""
+        client, size = self.client, form.replica_size or 1
+        index, shard = divmod(form.position.rank, size)
+        sources = form.sources if form.replica_size else range(form.position.sources)
+        # A replica that differs or is out of date must not claim to have the state if this heal is cut short.
+        self._has_state = index in sources
+        client.enter(messages.RENDEZVOUS)
+        ranks, name = range(shard, form.position.size, size), f"shard {shard}"
+        self._replica.group = AbortableGroup(client, form, ranks=ranks, name=name, all_to_all=self.deterministic)
+        self._in_group = True
+        client.enter(messages.HEAL)
+        nbytes = heal(self.state, self._replica.group, sources, self._checkpoints)
+        self.number, self._has_state = form.step, True
+        self._compare, self._speeds = form.compare, {}
+        client.send(messages.Joined(form.generation, nbytes))
 
     def _leave_group(self, abort: Abort | None = None) -> None:
         self._fault = abort.fault if abort else self._fault
@@ -132,17 +144,19 @@ class DataParallelLoop(BaseLoop):
 
     def _save(self, order: messages.Save) -> None:
         assert self._has_state and order.step == self.number
-        metrics = self._metrics | self._sample_order | self._frozen_masks.as_metrics()
         if order.new_writer and self._checkpoints.is_writing:
             self._checkpoints.close()
         try:
             self._checkpoints.open(self.state)
             self._checkpoints.begin_writing(order.term)
-            self._checkpoints.save(order.step, metrics)
+            self._checkpoints.save(order.step, self._saved_metrics())
         except (StateError, UsageError):
             raise
         except WaypostError as error:
             self._checkpoints.report_failure(order.step, error)
+
+    def _saved_metrics(self) -> dict[str, float]:
+        return self._metrics | self._sample_order | self._frozen_masks.as_metrics()
 
 
 class FrozenMasks:

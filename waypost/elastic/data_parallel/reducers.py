@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from waypost.checkpoint.torch_compat.tensors import NO_TORCH_FUNCTION, foreach_add_, foreach_div_, version_of
-from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.checkpoint.torch_compat.tensors import (
+    NO_TORCH_FUNCTION,
+    foreach_add_,
+    foreach_div_,
+    is_dtensor,
+    version_of,
+)
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup, PendingCall
 from waypost.elastic.worker.reduction import Subtree, as_real, buckets_of, signature_of, subtrees, tree_all_reduce
 
@@ -90,6 +96,20 @@ class _WatchedGradient(torch.Tensor):
         return self.detach().__reduce_ex__(protocol)
 
 
+def _gradient_of(parameter: Any, view: torch.Tensor) -> Any:
+    """A bucket's `view`, as a tensor that is sharded like its parameter."""
+    if not is_dtensor(parameter):
+        return view
+    from torch.distributed.tensor import DTensor
+
+    layout = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(view, *layout, shape=parameter.shape, stride=parameter.stride())
+
+
+def _placed(placements: Any, gradient: Any) -> Any:
+    return gradient if gradient.placements == placements else gradient.redistribute(placements=placements)
+
+
 class _Gradients(NamedTuple):
     """For each bucket, a flat tensor and the parameters' views of it."""
 
@@ -108,8 +128,16 @@ class Reducer(ABC):
         self.parameters, self.signature, self._group, self._client = parameters, signature_of(parameters), group, client
         self._buckets = buckets_of(parameters)
         self._flats, self._views = self._allocate()
+        self._gradients = [
+            [*map(_gradient_of, bucket.parameters, views)]
+            for bucket, views in zip(self._buckets, self._views, strict=True)
+        ]
+        # Tensor parallelism leaves some gradients as partial sums, which have to be added up within the replica.
+        self._hooks = [p.register_hook(partial(_placed, p.placements)) for p in parameters if is_dtensor(p)]  # type: ignore[attr-defined]
         self.guard, self._used = GradientGuard(parameters), 0
-        self._hooks = [*self.guard.hooks]
+        self._hooks += self.guard.hooks
+        # Whether an abort may end a backward pass. The ranks of a sharded replica must finish theirs together.
+        self.aborts_backward = True
         # Whether to send during backward. It turns false for good once a gradient has changed after it was sent.
         self.overlaps = True
 
@@ -137,9 +165,9 @@ class Reducer(ABC):
         mask = int.from_bytes(used)
         if divisor != 1:
             foreach_div_(self._flats, divisor)
-        for bucket, views in zip(self._buckets, self._views, strict=True):
-            for number, parameter, view in zip(bucket.numbers, bucket.parameters, views, strict=True):
-                parameter.grad = view if mask >> number & 1 else None
+        for bucket, gradients in zip(self._buckets, self._gradients, strict=True):
+            for number, parameter, gradient in zip(bucket.numbers, bucket.parameters, gradients, strict=True):
+                parameter.grad = gradient if mask >> number & 1 else None
 
     def clear(self) -> None:
         for parameter in self.parameters:
@@ -212,11 +240,16 @@ class OverlappedReducer(Reducer):
         if not self._is_overlapping:
             return
         self._pending[bucket].discard(number)
-        while len(self._works) < len(self._buckets) and not self._pending[len(self._works)]:
-            self._client.check(self._group.generation)
-            parameters = self._buckets[len(self._works)].parameters
-            self._sent += [(p, p.grad, version_of(p.grad)) for p in parameters if p.grad is not None]
-            self._send_next()
+        try:
+            while len(self._works) < len(self._buckets) and not self._pending[len(self._works)]:
+                self._client.check(self._group.generation)
+                parameters = self._buckets[len(self._works)].parameters
+                self._sent += [(p, p.grad, version_of(p.grad)) for p in parameters if p.grad is not None]
+                self._send_next()
+        except Abort:
+            if self.aborts_backward:
+                raise
+            self._is_overlapping = False  # `reduce` or the vote meets the same abort
 
     def _send_next(self) -> None:
         at = len(self._works)

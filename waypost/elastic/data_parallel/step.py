@@ -25,6 +25,7 @@ class ReplicaState:
     """The reducer and the buffer copies that successive steps reuse, and the checks that keep replicas equal."""
 
     group: AbortableGroup  # of the current generation
+    is_sharded = False
 
     def __init__(self, loop: BaseLoop) -> None:
         self._loop = loop
@@ -52,7 +53,7 @@ class ReplicaState:
             self._drop_reducer()
             kind = reducers.TreeReducer if loop.deterministic else reducers.OverlappedReducer
             self._reducer = kind(parameters, self.group, loop.client)
-            self._reducer.overlaps = self._overlaps
+            self._reducer.overlaps, self._reducer.aborts_backward = self._overlaps, not self.is_sharded
         if not self._layout:
             reduced = {*map(id, parameters)}
             loop.unreduced = [parameter for parameter in loop.tracked.parameters if id(parameter) not in reduced]
@@ -161,7 +162,12 @@ class DataParallelStep(Step):
         with self._noting_abort():
             decision = self._vote_to_commit(self._reducer, count)
         self._mark_committed(decision)
-        divisor = batches.global_batch / batches.microbatch if decision.count is None else decision.count or 1
+        # FSDP has already divided by the number of parts, which is right for a mean and not for a sum.
+        divisor = (
+            batches.global_batch / batches.microbatch
+            if decision.count is None
+            else (decision.count or 1) / batches.parts
+        )
         self._reducer.install(divisor, decision.used)
         self._replica.buffers("shared").put_back()
         self._seed(AFTER)
@@ -172,12 +178,14 @@ class DataParallelStep(Step):
         has_short = bool(mine) and batches.size_of(mine[-1]) < batches.microbatch
         # A short microbatch goes first, since its gradients are kept separately.
         order = [mine[-1], *mine[:-1]] if has_short else list(mine)
+        self._check_generation(is_first=True)
         if loop.deterministic and len(order) > 1:
             # A second copy beside the one for a rollback, since the step may have set a buffer since that was taken.
             self._replica.buffers("begun").take()
         for position, microbatch in enumerate(order):
+            if position:
+                self._check_generation(is_first=False)
             self._client.enter(self._attempt.phase)
-            self._client.check(self._group.generation)
             if loop.deterministic and position:
                 self._replica.buffers("begun").put_back()
             self._seed(microbatch)
@@ -191,6 +199,10 @@ class DataParallelStep(Step):
             if loop.deterministic and microbatch == 0:
                 self._replica.buffers("shared").take()
         self._handed_out = True
+
+    def _check_generation(self, is_first: bool) -> None:
+        """Before a microbatch: raise `Abort` if the generation is over."""
+        self._client.check(self._group.generation)
 
     def _check_no_gradient_is_dropped(self) -> None:
         """Refuse a program that relies on existing gradients, since `microbatches` clears them."""
@@ -226,8 +238,8 @@ class DataParallelStep(Step):
         computed, shared = perf_counter(), self._replica.buffers("shared")
         # All ranks take the buffers of the rank that had the first microbatch.
         root = next(rank for rank, run in enumerate(self._shares) if run)
-        if group.rank == root and not self._loop.deterministic:
-            shared.take()
+        if group.rank == root:
+            self._offer_buffers(shared)
         short_weight = 1 if count is not None else batches.size_of(batches.count - 1) / batches.microbatch
         client.enter(REDUCE)
         is_valid = reducer.reduce(short_weight)
@@ -244,6 +256,11 @@ class DataParallelStep(Step):
                 return decision
             client.enter(REDUCE)
             is_valid = reducer.reduce(short_weight)
+
+    def _offer_buffers(self, shared: BufferCopy) -> None:
+        """Put the buffers that all ranks are to take in `shared`. A deterministic step has done so already."""
+        if not self._loop.deterministic:
+            shared.take()
 
 
 def _checked_count(count: Any) -> int | float | None:

@@ -316,6 +316,8 @@ ToWorker = (
     | Ping
     | Share
 )
+# The messages that a worker acts on at once, on its client's thread.
+Signal = Revoke | Pause | Disband
 
 
 class AskStatus(_Message, frozen=True):

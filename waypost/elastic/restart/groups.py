@@ -253,7 +253,7 @@ class ProgramGroups:
             call.start("waypost-rendezvous")
             self._waiting.add(threading.get_ident())
             try:
-                self._client.wait_until(lambda: call.done() or self._over.is_set(), self._form.generation)
+                self._client.wait_until(lambda: call.done() or self._over.is_set())
             finally:
                 self._waiting.discard(threading.get_ident())
         if self._over.is_set():

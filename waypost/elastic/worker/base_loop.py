@@ -52,7 +52,7 @@ class BaseLoop(ABC):
         config = client.config
         self.client, self.state, self.batches, self.deterministic = client, state, batches, config.deterministic
         self.tracked, self._names = TrackedState(state), {*state}
-        self.tracked.check()
+        self.tracked.check(is_sharded=bool(client.replica))
         # ReduceLROnPlateau leaves no trace on its optimizer, so it is looked for among all objects.
         self._with_plateau = [value.optimizer for value in gc.get_objects() if type(value) is ReduceLROnPlateau]
         # How many steps the worker's state has been through, and whether it has the job's state at all.
@@ -79,11 +79,13 @@ class BaseLoop(ABC):
             register_optimizer_step_post_hook(self._after_optimizer),
         ]
         self.device, timeout = torch.device(config.device), config.policy.heartbeat_timeout
-        self._watch = DeviceWatch(self.device, client, timeout) if self.device.type == "cuda" else None
+        # A sharded replica's GPUs wait for each other anywhere in a step, and are watched as in restart mode.
+        is_watched = self.device.type == "cuda" and not client.replica
+        self._watch = DeviceWatch(self.device, client, timeout) if is_watched else None
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
-            if self._has_state and self.number >= self._total:
+            if self._is_at_end():
                 self.finish()
             elif not self._in_group:
                 # The controller may end a worker that waits for orders at any time.
@@ -167,6 +169,9 @@ class BaseLoop(ABC):
     @abstractmethod
     def _discard_state(self) -> None:
         """Never offer this worker's state for a save or a hand-over."""
+
+    def _is_at_end(self) -> bool:
+        return self._has_state and self.number >= self._total
 
     def _new_attempt(self) -> StepAttempt:
         phase = messages.STEP if self.has_stepped else messages.FIRST_STEP
@@ -254,12 +259,15 @@ class BaseLoop(ABC):
 
     def _release(self, order: messages.Release) -> None:
         self.is_released, self.rank_and_size = True, (order.rank, order.world_size)
+        self._stop_watching()
+        self.client.enter(messages.BETWEEN_STEPS)
+        seed_generators(self.batches.seed, self.number, BEFORE)
+
+    def _stop_watching(self) -> None:
         for hook in self._hooks:
             hook.remove()
         if self._watch is not None:
             self._watch.close()
-        self.client.enter(messages.BETWEEN_STEPS)
-        seed_generators(self.batches.seed, self.number, BEFORE)
 
     def warn(self, kind: str, warning: str) -> None:
         """Log a warning, once for each kind and only from rank 0."""
@@ -316,7 +324,13 @@ class StepIterator(Iterator[Step]):
 
 def is_left_on_purpose(frame: FrameType | None) -> bool:
     """Whether the loop over the generator that runs in `frame` is certain to have ended by `break` or `return`."""
+    frame = consumer_of(frame)
+    return frame is not None and frame.f_code.co_code[frame.f_lasti] == _DROPS_ITERATOR
+
+
+def consumer_of(frame: FrameType | None) -> FrameType | None:
+    """The frame that loops over the generator which runs in `frame`."""
     # A wrapper such as tqdm is a generator too, and is closed along with it.
     while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_code[frame.f_lasti] == _DROPS_ITERATOR
+    return frame

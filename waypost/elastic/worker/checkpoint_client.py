@@ -36,9 +36,11 @@ class CheckpointClient:
 
     In a data-parallel loop one worker restores and saves the whole state. A pipeline's stages each read their own
     layers, and save together. Their calls wait for peers, so they pass a `run` that gives up when a peer is lost.
+    The ranks of a sharded replica give their `group`, restore and save together, and keep snapshots in memory.
     """
 
-    def __init__(self, client: ControllerClient, state: dict[str, Any]) -> None:
+    def __init__(self, client: ControllerClient, state: dict[str, Any], group: Any = None) -> None:
+        self._group, self._is_first = group, group is None or group.rank() == 0
         self._config, self._client, self._options = client.config, client, client.config.checkpoint_options
         self._root, self._timeout = self._config.checkpoint or "", self._options.get("timeout", DEFAULT_TIMEOUT)
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
@@ -59,13 +61,19 @@ class CheckpointClient:
         """Fill the whole state from the newest checkpoint, if there is one, and return its step and metrics."""
         if not self._root:
             return 0, {}
-        with _logged_by_the_driver(self._client), self._new_engine(state, None) as engine:
+        self.open(state)
+        engine = self._engine
+        assert engine is not None
+        with _logged_by_the_driver(self._client):
             try:
                 report = engine.restore(generators=False)
             except errors.CorruptError as error:
                 message = f"the job has nothing to resume from, so give it a new root: {error}"
                 raise errors.StateError(message) from error
             self.start = engine.lineage.start
+        # Closing would first commit a snapshot that came from memory, so a replica's engine stays open as its writer.
+        if self._group is None:
+            self.close()
         self.warn_if_order_changed(report.step, report.metrics, sample_order)
         return report.step, dict(report.metrics)
 
@@ -123,11 +131,17 @@ class CheckpointClient:
         assert self._engine is not None
         self._engine.set_lineage(lineage)
         handle = self._engine.save(step, metrics=metrics)
-        if reports:
+        if reports and self._is_first:
             self._reporter = start_daemon("waypost-saved", self._report_when_saved, step, handle)
 
+    def snapshot(self, step: int, metrics: dict[str, float], *, block: bool) -> SaveHandle:
+        assert self._engine is not None
+        return self._engine.snapshot(step, metrics=metrics, block=block)
+
     def report_failure(self, step: int, error: errors.WaypostError) -> None:
-        self._client.send(Saved(step, error=str(error), is_hopeless=isinstance(error, errors.UnusableStoreError)))
+        if self._is_first:
+            is_hopeless = isinstance(error, errors.UnusableStoreError)
+            self._client.send(Saved(step, error=str(error), is_hopeless=is_hopeless))
 
     def fence(self) -> None:
         """Wait until pending saves have copied the tensors. Call it before anything but an optimizer writes to them."""
@@ -162,7 +176,8 @@ class CheckpointClient:
         start_daemon("waypost-abort-saves", abort)
 
     def _new_engine(self, state: dict[str, Any], group: Any) -> Engine:
-        options = CheckpointerOptions(group=group, local=group is None, memory=False, signals=(), **self._options)
+        group, memory = group or self._group, self._group is not None
+        options = CheckpointerOptions(group=group, local=group is None, memory=memory, signals=(), **self._options)
         return Engine(self._root, state, options)
 
     def _storage(self, url: str = "") -> Storage:
@@ -215,6 +230,12 @@ def _logged_by_the_driver(client: ControllerClient) -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(divert)
+
+
+def saved_message(report: SaveReport) -> Saved:
+    """What tells the controller of a save that it has not asked for."""
+    assert report.step is not None
+    return Saved(report.step, report.durable_seconds, facts=facts_of(report) | {"metrics": report.metrics})
 
 
 def facts_of(report: SaveReport) -> dict[str, Any]:

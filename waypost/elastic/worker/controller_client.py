@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 from types import CodeType
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -16,7 +17,7 @@ import msgspec
 
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import WorkerConfig
-from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Failed, Pause, Revoke, ToWorker
+from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Disband, Failed, Pause, Revoke, Signal, ToWorker
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
 from waypost.runtime.deadlines import BackgroundCall, start_daemon
@@ -82,12 +83,14 @@ class ControllerClient:
         self.is_patient = False  # true inside `job.patient()`, which may span several phases
         self.revoked = 0  # the newest generation that is over
         self.is_save_wanted = False  # from a `SaveNext` until a snapshot has been made a save
+        # The sharded replica that this worker is in, if any, and the newest that the controller has ended.
+        self.replica = self.disbanded = 0
         # The open groups. The training thread may be stuck behind their kernels, so the client's thread aborts them.
         self.groups: set[OpenGroup] = set()
         # Whether the GPU is waiting for peers in a collective, wherever in a step the training thread is.
         self.waits_for_peers = False
         # These two are called on the client's thread, so they must not block.
-        self.on_signal: Callable[[Revoke | Pause], None] = lambda _: None
+        self.on_signal: Callable[[Signal], None] = lambda _: None
         self.heartbeat_fields: Callable[[], dict[str, Any]] = dict
         # Unbounded, since the controller sends only a few messages before it waits to hear from this worker.
         self._inbox: deque[ToWorker] = deque()
@@ -139,25 +142,24 @@ class ControllerClient:
         self.phase = messages.PATIENT if self.is_patient and phase not in messages.WAITING_PHASES else phase
         self.progress += 1
 
-    def check(self, generation: int) -> None:
-        """Raise `Abort` if that generation is over."""
-        if self.revoked >= generation:
+    def check(self, generation: float = inf) -> None:
+        """Raise `Abort` if that generation is over, or this worker's replica is."""
+        if self._is_over(generation):
             raise Abort
 
-    def receive(self, generation: int | None = None) -> ToWorker:
+    def receive(self, generation: float = inf) -> ToWorker:
         """The controller's next message. Raises `Abort` once `generation` is revoked and no earlier message is left."""
         with self._changed:
             while not self._inbox:
-                if generation is not None:
-                    self.check(generation)
+                self.check(generation)
                 # The controller's timeouts end this wait. If it is gone or silent, the process ends.
                 self._changed.wait()
             return self._inbox.popleft()
 
-    def wait_until(self, is_done: Callable[[], bool], generation: int, seconds: float | None = None) -> bool:
+    def wait_until(self, is_done: Callable[[], bool], generation: float = inf, seconds: float | None = None) -> bool:
         """Wait for `is_done`, and return False on timeout. Whoever changes what `is_done` reads must call `wake`."""
         with self._changed:
-            self._changed.wait_for(lambda: is_done() or self.revoked >= generation, seconds)
+            self._changed.wait_for(lambda: is_done() or self._is_over(generation), seconds)
             if is_done():
                 return True
             self.check(generation)
@@ -183,7 +185,7 @@ class ControllerClient:
         call.add_done_callback(lambda _: self.wake())
         return call
 
-    def abort_nccl(self, generation: float = float("inf")) -> None:
+    def abort_nccl(self, generation: float = inf) -> None:
         """Abort NCCL in the open groups up to that generation, without blocking."""
         for group in [*self.groups]:
             if group.generation <= generation:
@@ -194,7 +196,10 @@ class ControllerClient:
 
     def stop_expecting_pings(self) -> None:
         """Tolerate the controller's silence, since it does not ping while it fetches the function's value."""
-        self._silence = float("inf")
+        self._silence = inf
+
+    def _is_over(self, generation: float) -> bool:
+        return self.revoked >= generation or 0 < self.replica <= self.disbanded
 
     def _listen(self) -> None:
         decoder, poller = msgspec.msgpack.Decoder(ToWorker), select.poll()
@@ -220,9 +225,14 @@ class ControllerClient:
     def _handle(self, message: ToWorker) -> None:
         if isinstance(message, messages.Ping):
             return
+        if isinstance(message, Disband):
+            # First, so that the training thread knows why it is woken.
+            self.on_signal(message)
         with self._changed:
             if isinstance(message, Revoke):
                 self.revoked = max(self.revoked, message.generation)
+            elif isinstance(message, Disband):
+                self.disbanded = max(self.disbanded, message.replica)
             elif isinstance(message, messages.Share):
                 if message.generation != self._shared_in:
                     self._shared_in, self._shared = message.generation, {}

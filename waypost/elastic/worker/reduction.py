@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from waypost.checkpoint.torch_compat.tensors import foreach_copy_, foreach_zero_
+from waypost.checkpoint.torch_compat.tensors import foreach_copy_, foreach_zero_, local_of
 from waypost.elastic.worker.group import AbortableGroup
 from waypost.errors import StateError
 
@@ -25,23 +25,26 @@ SPARSE_REFUSED = "sparse gradients cannot be reduced; make the embedding with sp
 
 
 class Bucket:
-    """The gradients of some parameters, side by side in one flat tensor. `numbers` are the parameters' indices."""
+    """The gradients of some parameters, side by side in one flat tensor. `numbers` are the parameters' indices.
+
+    Of a sharded parameter it holds this worker's shard.
+    """
 
     def __init__(self, numbers: list[int], parameters: Sequence[Tensor]) -> None:
         self.numbers, self.parameters = numbers, [parameters[number] for number in numbers]
         self._starts, self.numel = [], 0
-        for parameter in self.parameters:
+        for parameter in map(local_of, self.parameters):
             self._starts.append(self.numel)
             self.numel += parameter.numel() + -parameter.numel() % (_ALIGNMENT // parameter.itemsize)
 
     def zeros(self) -> Tensor:
-        return self.parameters[0].new_zeros(self.numel, requires_grad=False)
+        return local_of(self.parameters[0]).new_zeros(self.numel, requires_grad=False)
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's view of `flat`, with the parameter's strides, as fused optimizers need."""
         return [
             flat.as_strided(p.shape, torch.empty_like(p, device="meta").stride(), flat.storage_offset() + start)
-            for p, start in zip(self.parameters, self._starts, strict=True)
+            for p, start in zip(map(local_of, self.parameters), self._starts, strict=True)
         ]
 
     def pack(self, views: list[Tensor]) -> None:
@@ -50,7 +53,7 @@ class Bucket:
         if any(grad.layout is not torch.strided for _, grad in pairs):
             raise StateError(SPARSE_REFUSED)
         with torch.no_grad():
-            foreach_copy_([view for view, _ in pairs], [grad for _, grad in pairs])
+            foreach_copy_([view for view, _ in pairs], [local_of(grad) for _, grad in pairs])
             foreach_zero_([view for view, p in zip(views, self.parameters, strict=True) if p.grad is None])
 
 
@@ -62,7 +65,9 @@ def buckets_of(parameters: Sequence[Tensor]) -> list[Bucket]:
         kind = parameters[number].dtype, parameters[number].device
         numbers, nbytes = filling.pop(kind, ([], 0))
         numbers.append(number)
-        if (nbytes := nbytes + parameters[number].nbytes) >= (BUCKET_BYTES if groups else _FIRST_BUCKET_BYTES):
+        if (nbytes := nbytes + local_of(parameters[number]).nbytes) >= (
+            BUCKET_BYTES if groups else _FIRST_BUCKET_BYTES
+        ):
             groups.append(numbers)
         else:
             filling[kind] = numbers, nbytes

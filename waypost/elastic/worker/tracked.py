@@ -24,7 +24,7 @@ from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat import modules
 from waypost.checkpoint.torch_compat.quantised import is_composite, plain_tensors
-from waypost.checkpoint.torch_compat.tensors import address_of, foreach_copy_, is_dtensor, version_of
+from waypost.checkpoint.torch_compat.tensors import address_of, foreach_copy_, is_dtensor, local_of, version_of
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
@@ -65,6 +65,7 @@ class TrackedState:
         tables = modules.children_of, modules.parameters_of, modules.buffers_of
         self._views = [table_of(part).values() for part in self.parts for table_of in tables]
         self._members = self._members_now()
+        self.sharded_buffers = [b for part in self.parts for b in modules.buffers_of(part).values() if is_dtensor(b)]
 
     def is_current(self) -> bool:
         members = self._members_now()
@@ -77,14 +78,14 @@ class TrackedState:
             for owner in self.parts
             for name, buffer in modules.buffers_of(owner).items()
             if name not in modules.non_persistent_buffers_of(owner)
-            and (buffer is None or buffer.layout is torch.strided)
+            and (buffer is None or (buffer.layout is torch.strided and not is_dtensor(buffer)))
         ]
 
-    def check(self) -> None:
+    def check(self, is_sharded: bool = False) -> None:
         """Refuse now what would otherwise fail only when a worker has to be replaced."""
         for parameter in self.parameters:
-            if is_dtensor(parameter):
-                raise StateError("a loop keeps a whole replica on each worker; run FSDP or TP with mode='restart'")
+            if is_dtensor(parameter) and not is_sharded:
+                raise StateError("this loop keeps a whole replica on each worker; for FSDP2 or TP, give replica_size=")
             if nn.parameter.is_lazy(parameter):
                 raise StateError("a lazy module has no shapes yet; call it once before job.steps()")
         leaves = StateWalk(self._state, Placer()).leaves
@@ -92,9 +93,9 @@ class TrackedState:
             raise StateError(
                 f"{name_of(own[0].path)} belongs to one rank, and a loop's ranks come and go; track only what all share"
             )
-        held = {address_of(leaf.tensor) for leaf in leaves if leaf.tensor is not None}
-        trained = (parameter for parameter in self.stepped if parameter.requires_grad and parameter.numel())
-        if lacking := [p for p in trained if not held.issuperset(map(address_of, plain_tensors(p)))]:
+        held = {address_of(local_of(leaf.tensor)) for leaf in leaves if leaf.tensor is not None}
+        trained = (parameter for parameter in self.stepped if parameter.requires_grad and local_of(parameter).numel())
+        if lacking := [p for p in trained if not held.issuperset(map(address_of, plain_tensors(local_of(p))))]:
             raise StateError(
                 f"an optimizer has {len(lacking)} parameter(s) that are not tracked, the first of shape "
                 f"{list(lacking[0].shape)}, so a newcomer would lack them; pass their module to job.track()"
@@ -116,7 +117,7 @@ def digest_of(tracked: TrackedState) -> str:
             tensors += [slot for _, slot in slots if isinstance(slot, torch.Tensor)]
     digest = xxh3_128()
     on_device = []
-    for tensor in chain.from_iterable(map(plain_tensors, _distinct(tensors))):
+    for tensor in chain.from_iterable(map(plain_tensors, map(local_of, _distinct(tensors)))):
         if tensor.is_cuda:
             on_device.append(tensor.detach().to_dense())
         else:
@@ -143,7 +144,7 @@ class DivergenceCheck:
             is_trained = getattr(leaf.live, "requires_grad", False)
             if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained) and not leaf.packed:
                 with torch.no_grad():
-                    holds = scan(tensor) if can_be_non_finite(tensor) else NOTHING
+                    holds = scan(local_of(tensor)) if can_be_non_finite(tensor) else NOTHING
                 # A buffer of zeros and -inf is a mask that the model has filled in, and no accident.
                 is_mask = holds == ValueKinds.NEGATIVE_INF | ValueKinds.ZERO and not is_trained
                 found[name_of(leaf.path)] = NOTHING if is_mask else holds & NON_FINITE
@@ -201,7 +202,7 @@ class StepUndoLog:
         self._requires_grad = [parameter.requires_grad for parameter in tracked.parameters]
         self._training = [part.training for part in tracked.parts]
         self._undo: list[Callable[[], object]] = []
-        self._watched: list[torch.Tensor] = [*tracked.parameters]
+        self._watched: list[Any] = [*tracked.parameters, *tracked.sharded_buffers]
         self._keep(state)
         for part in tracked.with_extra_state:
             self._undo.append(partial(part.set_extra_state, self._copied(part.get_extra_state())))

@@ -1,0 +1,180 @@
+"""A worker's side of a loop of sharded replicas: joining, saving and failing together with the rest of its replica."""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+import torch.distributed as dist
+
+from waypost.checkpoint.device import streams
+from waypost.elastic.data_parallel.healing import KeptState, keep, refill
+from waypost.elastic.data_parallel.loop import DataParallelLoop
+from waypost.elastic.data_parallel.step import DataParallelStep
+from waypost.elastic.protocol import messages
+from waypost.elastic.replicas.call import ReplicaCall
+from waypost.elastic.replicas.sharding import Sharding
+from waypost.elastic.replicas.step import ShardedStep, ShardState
+from waypost.elastic.worker.base_loop import consumer_of
+from waypost.elastic.worker.checkpoint_client import CheckpointClient
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
+from waypost.elastic.worker.tracked import TrackedState, digest_of
+from waypost.errors import StateError, UsageError, WaypostError
+
+
+class KeptShard(NamedTuple):
+    """What a worker still has of the state after its replica has broken."""
+
+    step: int
+    rank: int
+    state: KeptState
+
+
+class ShardedLoop(DataParallelLoop):
+    _replica: ShardState
+
+    def __init__(
+        self,
+        client: ControllerClient,
+        state: dict[str, Any],
+        batches: BatchSchedule,
+        total: int,
+        call: ReplicaCall,
+        kept: KeptShard | None,
+    ) -> None:
+        self._call, self._sharding, call.state = call, Sharding(TrackedState(state)), state
+        self._sharding.reshard()
+        self._sharding.check(TrackedState(state))
+        super().__init__(client, state, self._sharding.split(batches), total)
+        # It is copied into the state only once it is known to be needed, since the job has usually gone on.
+        self._kept = kept
+        if kept is not None:
+            self.number, self._has_state = kept.step, True
+        self._term = 0  # under which this replica has written to the root
+
+    def finish(self, has_returned: bool = False) -> None:
+        self._sharding.reshard()
+        super().finish(has_returned)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """The runner reports the error, once the function has ended."""
+        raise error
+
+    def keep_shard(self) -> KeptShard | None:
+        """Once the function has ended early: this worker's shard, if that is exactly the one of a step boundary."""
+        if self._kept is not None:
+            return self._kept
+        self._sharding.reshard()
+        attempt, self._attempt = self._attempt, None
+        # Between a commit and the end of the loop's body, nothing tells how much of the update is done.
+        is_torn = attempt is not None and (attempt.committed or attempt.roll_back())
+        if is_torn or not self._has_state or self.is_released:
+            return None
+        return KeptShard(self.number, self._call.groups.rank, keep(self.state, self._checkpoints))
+
+    def close(self) -> None:
+        """Let go of all that would outlive the function's call."""
+        self._leave_group(Abort())
+        if self._lingering is not None:
+            self._lingering.close(broken=True)
+        self._stop_watching()
+
+    def _new_parts(self) -> tuple[ShardState, CheckpointClient]:
+        return ShardState(self, self._call, self._sharding), CheckpointClient(self.client, self.state, dist.group.WORLD)
+
+    def _new_step(self, attempt: StepAttempt) -> DataParallelStep:
+        digest = digest_of(self.tracked) if self._compare else ""
+        split = shares(self.batches.count, self._replica.group.size, self._speeds)
+        return ShardedStep(attempt, self, self._replica, split, digest)
+
+    def _on_left(self, on_purpose: bool) -> None:
+        if self._call.over.is_set() and not on_purpose:
+            return
+        try:
+            self._sharding.reshard()
+            super()._on_left(on_purpose)
+        except BaseException as error:
+            _raise_in(consumer_of(sys._getframe(1)), error)
+
+    def _is_at_end(self) -> bool:
+        # A kept shard of the last step must first be joined by the other shards.
+        return self._kept is None and super()._is_at_end()
+
+    def _end_step(self) -> None:
+        self._sharding.reshard()
+        if self._call.aborts_with_garbage and self._attempt is not None and self._attempt.committed:
+            # If NCCL was aborted before the update had run, clipping has put garbage into it.
+            streams.synchronize(self.device)
+            self._call.check()
+        super()._end_step()
+
+    def _after_commit(self, decision: messages.Commit) -> None:
+        is_first = self._replica.group.rank == 0
+        is_alone = self._replica.group.size == 1
+        super()._after_commit(decision)
+        if is_first and decision.snapshot and not decision.save:
+            self._snapshot(decision.term, is_alone)
+
+    def _next_order(self, done: bool) -> messages.ToWorker:
+        self._call.check()
+        return super()._next_order(done)
+
+    def _restore(self, order: messages.RestoreState) -> None:
+        self._kept, self._has_state = None, False
+        super()._restore(order)
+
+    def _connect(self, form: messages.Form) -> None:
+        if form.position.rank // form.replica_size not in form.sources:
+            self._kept = None
+        self._use_kept()
+        abort = None
+        try:
+            super()._connect(form)
+        except Abort as raised:
+            abort = raised
+            if abort.fault:  # so that the generation is revoked, and the partners come out of theirs
+                self.client.send(messages.Broken(form.generation, abort.fault))
+        if self._call.any_rank(abort is not None):
+            raise Abort
+
+    def _release(self, order: messages.Release) -> None:
+        self._use_kept()
+        super()._release(order)
+
+    def _save(self, order: messages.Save) -> None:
+        self._use_kept()
+        is_new, self._term = order.term != self._term, order.term
+        super()._save(messages.Save(order.step, is_new, order.term))
+
+    def _snapshot(self, term: int, is_alone: bool) -> None:
+        checkpoints = self._checkpoints
+        if term != self._term and checkpoints.is_writing:
+            checkpoints.close()
+        self._term = term
+        try:
+            checkpoints.open(self.state)
+            checkpoints.begin_writing(term)
+            handle = checkpoints.snapshot(self.number, self._saved_metrics(), block=is_alone)
+        except (StateError, UsageError):
+            raise
+        except WaypostError as error:
+            self._call.check()
+            self.warn("snapshot failed", f"the snapshot of step {self.number} failed: {error}")
+        else:
+            self._call.pending_snapshot = handle if is_alone else None
+
+    def _use_kept(self) -> None:
+        if self._kept is not None:
+            refill(self.state, self._kept.state, self._checkpoints)
+            self._kept = None
+
+
+def _raise_in(frame: FrameType | None, error: BaseException) -> None:
+    """Raise `error` at the frame's next instruction. Python only prints what a generator raises as it is closed."""
+
+    def trace(*_: object) -> NoReturn:
+        raise error  # this also turns tracing off again
+
+    if frame is not None:
+        frame.f_trace, frame.f_trace_opcodes = trace, True
+        sys.settrace(lambda *_: None)
