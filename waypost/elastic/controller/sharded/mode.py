@@ -12,6 +12,7 @@ from waypost.elastic.controller.sharded.commit import ShardedCommitter
 from waypost.elastic.controller.sharded.pool import ReplicaPool
 from waypost.elastic.controller.sharded.replicas import workers_of
 from waypost.elastic.controller.sharded.rescue import Rescue
+from waypost.elastic.controller.sharded.risks import Risks
 from waypost.elastic.controller.state import Replica, Worker, WorkerState
 from waypost.elastic.controller.watchdog import Diagnosis
 from waypost.elastic.protocol import messages
@@ -27,6 +28,7 @@ class ShardedMode(DataParallelMode):
         super().__init__(components)
         self._replica_pool, self._replicas = pool, pool.replicas
         self._committer, self._rescue = ShardedCommitter(components, pool.replicas), Rescue(components, pool.replicas)
+        self._risks = Risks(self._state)
         # What the restoring replica has answered so far: each worker's step, and its first rank's report.
         self._restored: dict[Worker, int | None] = {}
         self._report = messages.Restored(0, 0)
@@ -49,6 +51,8 @@ class ShardedMode(DataParallelMode):
     def on_message(self, worker: Worker, message: messages.FromWorker) -> None:
         if isinstance(message, messages.Restored) and worker.state is WorkerState.RESTORING:
             self._report = message
+        elif isinstance(message, messages.Note):
+            self._risks.on_snapshot(worker, message.fields)
         elif worker.replica is not None:
             super().on_message(worker, message)
 
@@ -102,8 +106,7 @@ class ShardedMode(DataParallelMode):
         state, ready = self._state, self._replicas.ready()
         if state.failure is None and self._is_finishing(ready):
             return
-        # A worker that has left its loop can pass its shard on, but cannot train.
-        chosen = [] if any(worker.done for worker in workers_of(ready)) else self._pool.choose()
+        chosen = self._pool.choose()
         if not self._is_short():
             self._rendezvous.waiting_since = None
         if chosen and self._pool.delays_first_generation(chosen):
@@ -118,13 +121,7 @@ class ShardedMode(DataParallelMode):
             self._form(givers + members, messages.HAND_OVER if givers else messages.TRAIN)
 
     def status(self) -> dict[str, Any]:
-        state, nodes = self._state, dict[int, set[str]]()
-        for holder in state.holders():
-            nodes.setdefault(holder.shard, set()).add(holder.node)
-        vital = {node for found in nodes.values() if len(found) == 1 for node in found}
-        status: dict[str, Any] = {"replica_size": self._replicas.size}
-        status["steps_lost_if_node_dies"] = state.steps_at_risk(vital)
-        return status
+        return self._risks.status()
 
     def _on_loose(self, worker: Worker, ready: messages.Ready) -> None:
         state, replica = self._state, worker.replica
@@ -170,6 +167,7 @@ class ShardedMode(DataParallelMode):
             partner.holds = step
         self._replicas.snapshot = step, {partner.node for partner in replica.workers}
         self._rescue.on_restored()
+        self._risks.on_restored(replica, report)
 
     def _is_short(self) -> bool:
         """Whether the job could not train even if all its workers were in replicas and had the state."""
@@ -257,12 +255,9 @@ class ShardedMode(DataParallelMode):
             self._release(sorted(finished, key=lambda replica: (not replica.has_joined, replica.index)))
             return True
         # A rank that was still joining when its partners left the loop gets another chance to leave it with them.
-        split = [r for r in ready if self._replicas.has_state(r) and any(worker.done for worker in r.workers)]
-        if not split and any(map(self._replicas.has_state, ready)):
-            split = [replica for replica in ready if any(worker.done for worker in replica.workers)]
-        for replica in split:
+        for replica in (replica for replica in ready if any(worker.done for worker in replica.workers)):
             self._replicas.disband(replica, "only some of its ranks have left the loop")
-        return bool(split)
+        return True
 
     def _release(self, finished: list[Replica]) -> None:
         if self._saves.is_durable:

@@ -70,8 +70,6 @@ class Rescue:
             self._budget.give_up_unless_resumable(f"shard {shard} of the job's state")
         for worker in state.workers.values():
             worker.holds = None
-            if worker.done:
-                worker.done, worker.evict_reason = False, "it has left its loop without the job's state"
 
     def _gather_holders(self, holders: list[Worker]) -> bool:
         if not (lacking := self._replicas.missing(worker for worker in holders if worker.replica)):
