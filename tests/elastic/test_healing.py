@@ -1,7 +1,9 @@
 """Healing between real ranks, with no controller: shards, any sources, a heal that is cut short, and memory."""
 
 import gc
+import os
 import resource
+import signal
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,12 +17,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.elastic.training import wait_until
 from tests.ranks import run_ranks
 from waypost.checkpoint.state.start import start_of
 from waypost.elastic.data_parallel import state_transfer
 from waypost.elastic.data_parallel.healing import heal, keep, refill
 from waypost.elastic.data_parallel.reserve import MemoryReserve, missing_slots
 from waypost.elastic.worker.controller_client import Abort
+from waypost.elastic.worker.group import AbortableGroup
 from waypost.errors import MismatchError
 
 
@@ -134,7 +138,7 @@ def test_what_is_kept_is_no_copy_holds_no_module_and_fits_only_the_same_boxes():
 
 
 def heal_from_some(rank):
-    state_transfer.CHUNK_BYTES = 512
+    state_transfer.CHUNK_BYTES, state_transfer._SHARED_CHUNK_BYTES, state_transfer._MAX_CALLS = 512, 1024, 6
     state = trained(build(1)) if rank in (1, 3) else build(2)
     heal(state, Group(dist.group.WORLD), {3, 1}, no_checkpoints())
     return contents(state)
@@ -145,56 +149,62 @@ def test_any_ranks_can_be_the_sources():
 
 
 class Interrupted(Group):
-    """Gives up once chunks are under way, and leaves their receives open, as an abandoned group does."""
+    """Gives up once its source has frozen, and leaves its receives open, as an abandoned group does."""
 
-    def __init__(self, backend):
+    disconnect = AbortableGroup.disconnect
+
+    def __init__(self, backend, source):
         super().__init__(backend)
-        self.abandoned = []
+        self._gloo, self._source, self._abandoned = backend, source, []
 
     def receive(self, tensor, peer, tag):
         call = super().receive(tensor, peer, tag)
-        self.abandoned += [call] * (tag >= state_transfer._FIRST_CHUNK_TAG)
+        self._abandoned += [call] * (tag >= state_transfer._FIRST_CHUNK_TAG)
         return call
 
     def finish(self, calls):
-        if self.abandoned:
+        if self._abandoned:
+            wait_until(lambda: self._source.status() == psutil.STATUS_STOPPED)
             raise Abort
         super().finish(calls)
 
 
-class Delayed(Group):
-    """Sends its chunks only after the newcomer has been healed by another."""
+class Freezing(Group):
+    """Freezes in the middle of its first chunk. Once it is woken, it sends all that it still can."""
+
+    has_frozen = False
 
     def send(self, tensor, peer, tag):
-        if tag == state_transfer._FIRST_CHUNK_TAG:
-            dist.barrier()
         call = super().send(tensor, peer, tag)
-        if tag == state_transfer._FIRST_CHUNK_TAG + 3:
-            dist.barrier()
-            raise Abort
+        if tag == state_transfer._FIRST_CHUNK_TAG:
+            self.has_frozen = True
+            os.kill(os.getpid(), signal.SIGSTOP)
         return call
+
+    def finish(self, calls):
+        super().finish(calls)
+        if self.has_frozen:
+            raise Abort
 
 
 def heal_twice(rank):
-    state_transfer.CHUNK_BYTES = 512
-    first, second = dist.new_group([0, 1]), dist.new_group([0, 2])
-    state = trained(build(rank))
+    first, second, pids = dist.new_group([0, 1]), dist.new_group([0, 2]), [None] * 3
+    dist.all_gather_object(pids, os.getpid())
+    state, frozen = {"table": torch.full((10_000_000,), rank, dtype=torch.int32)}, psutil.Process(pids[1])
     if rank < 2:
-        group = Delayed(first) if rank else Interrupted(first)
-        with pytest.raises(Abort):
+        group = Freezing(first) if rank else Interrupted(first, frozen)
+        with pytest.raises((Abort, RuntimeError)):
             heal(state, group, [1], no_checkpoints())
     if rank != 1:
         heal(state, Group(second), [1], no_checkpoints())
-        dist.barrier()
-        for call in group.abandoned[:3] if rank == 0 else ():
-            call.wait()
-        dist.barrier()
-    return contents(state)
+    if rank == 0:
+        frozen.resume()
+    dist.barrier()
+    return state["table"].min().item(), state["table"].max().item()
 
 
-def test_chunks_that_arrive_after_their_heal_was_given_up_change_nothing():
-    newcomer, stale, source = run_ranks(3, heal_twice)
-    assert newcomer == source != stale
+def test_a_source_that_wakes_after_its_heal_was_given_up_changes_nothing():
+    assert run_ranks(3, heal_twice) == [(2, 2), (1, 1), (2, 2)]
 
 
 def peak_growth(rank):

@@ -2,8 +2,8 @@
 
 All members of the group hold the same boxes, so only local shards move, and nothing runs on a mesh. A newcomer restores
 from the sources as from a checkpoint, and `state_transfer` fetches the CPU tensors. GPU tensors take no detour through
-main memory: one source packs them into a small buffer on its device and broadcasts that. Whatever is received lands in
-a buffer first, so no abandoned call can write into a state.
+main memory: one source packs them into a small buffer on its device and broadcasts that. A collective touches only that
+buffer, so no abort can write into a source's state.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -1,13 +1,12 @@
 """Moving a state's CPU tensors from the sources to a newcomer, with no second copy of it on either side.
 
-The newcomer asks each source for some chunks, as often as its restore reads. A source sends them from its live memory.
-The newcomer receives them into a few small buffers, and copies each to its place while the next ones arrive. gloo may
-write into an abandoned receive's tensor at any later time, so it is never given the state itself.
+The newcomer asks each source for some chunks, as often as its restore reads. A large chunk goes straight from the
+source's live memory into the newcomer's. Small tensors share a chunk, which is copied through a buffer on both sides.
 """
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import count, starmap
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -27,9 +26,11 @@ from waypost.universal_format.transfer import ReadTarget, Transferred
 
 T = TypeVar("T")
 
-CHUNK_BYTES = 4 << 20
-# How many chunks a worker has under way at once.
-_WINDOW = 4
+CHUNK_BYTES = 16 << 20
+# Pieces up to an eighth of this size share a chunk of at most this size.
+_SHARED_CHUNK_BYTES = 2 << 20
+# How many chunks a worker has under way at once, and how many of those may be in buffers.
+_MAX_CALLS, _MAX_BUFFERS = 128, 4
 _MIN_CHUNK_BYTES = 4096
 _ALIGNMENT = 64
 _SIZE_TAG, _RECORD_TAG, _FIRST_CHUNK_TAG = 1, 2, 16
@@ -67,27 +68,53 @@ def receive_record(group: AbortableGroup, peer: int, kind: type[T]) -> T:
     return msgspec.json.decode(encoded.data, type=kind)
 
 
+class _Call(NamedTuple):
+    """The send or the receive of a chunk."""
+
+    pending: PendingCall
+    has_buffer: bool
+    afterwards: Callable[[], None] = lambda: None
+
+
+def _run(group: AbortableGroup, calls: Iterable[_Call]) -> None:
+    """Finish the calls, which begin as they are drawn.
+
+    Every worker goes by the chunks' numbers, so none waits for a chunk that its peer will begin only later.
+    """
+
+    def finish(begun: list[_Call]) -> None:
+        group.finish([call.pending for call in begun])
+        for call in begun:
+            call.afterwards()
+
+    begun: list[_Call] = []
+    for call in calls:
+        begun.append(call)
+        if len(begun) >= _MAX_CALLS or sum(one.has_buffer for one in begun) >= _MAX_BUFFERS:
+            finish(begun[: len(begun) // 2])
+            del begun[: len(begun) // 2]
+    finish(begun)
+
+
 def serve(group: AbortableGroup, newcomers: Sequence[int], shards: Mapping[str, Shard]) -> None:
     """On a source: send the newcomers what they ask for, until all have released it."""
+
+    def send(number: int, peer: int) -> _Call:
+        first, *others = pieces = requests[peer][number]
+        if others:
+            data = torch.zeros(pieces[-1].stop, dtype=torch.uint8, device="cpu")
+            chunk = data.numpy()
+            for name, box, start, stop in pieces:
+                chunk[start:stop] = shards[name].bytes_of(box)
+        else:
+            data = torch.frombuffer(shards[first.name].bytes_of(first.box), dtype=torch.uint8)
+        is_copy = bool(others) or not shards[first.name].is_in_order
+        return _Call(group.send(data, peer, _FIRST_CHUNK_TAG + number), is_copy)
+
     while newcomers:
         requests: dict[int, Any] = {peer: receive_record(group, peer, _Request) for peer in newcomers}  # type: ignore[arg-type]
         newcomers = [peer for peer in newcomers if requests[peer] is not None]
-        calls: deque[PendingCall] = deque()
-        # Every worker goes by the chunks' numbers, so none waits for a chunk that lies beyond another's window.
-        for number, peer in sorted((at, asker) for asker in newcomers for at in requests[asker]):
-            if len(calls) >= _WINDOW:
-                group.finish([calls.popleft()])
-            calls.append(group.send(_packed(requests[peer][number], shards), peer, _FIRST_CHUNK_TAG + number))
-        group.finish(calls)
-
-
-def _packed(pieces: list[_Piece], shards: Mapping[str, Shard]) -> torch.Tensor:
-    if len(pieces) == 1:
-        return torch.frombuffer(shards[pieces[0].name].bytes_of(pieces[0].box), dtype=torch.uint8)
-    chunk = np.zeros(pieces[-1].stop, np.uint8)
-    for name, box, start, stop in pieces:
-        chunk[start:stop] = shards[name].bytes_of(box)
-    return torch.from_numpy(chunk)
+        _run(group, starmap(send, sorted((number, peer) for peer in newcomers for number in requests[peer])))
 
 
 class _Chunk(NamedTuple):
@@ -113,7 +140,16 @@ class SourceReader(PeerReader):
         self._tensors = {e.name: Zeros(e.dtype, e.shape) for e in entries if isinstance(e, TensorEntry)}
         super().__init__(entries, values, self._tensors, boxes)
         self._group, self._sources, self._out_of_band = group, sources, out_of_band
+        self._is_receiving = False
         self.bytes_received = 0
+
+    def fill(self, state: dict[str, Any], **options: Any) -> None:
+        try:
+            super().fill(state, **options)
+        finally:
+            # A source that was only frozen could otherwise write into the state long after another has filled it.
+            if self._is_receiving:
+                self._group.disconnect()
 
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
         self._check_held(wanted)
@@ -136,15 +172,15 @@ class SourceReader(PeerReader):
 
     def _chunks(self, wanted: list[tuple[str, ReadTarget]], limit: int) -> Iterator[_Chunk]:
         """Only small pieces share a chunk, since the source has to copy those."""
-        shared = _Chunk([], [])
+        shared, shared_limit = _Chunk([], []), min(_SHARED_CHUNK_BYTES, limit)
         for name, target in wanted:
             itemsize = self._tensors[name].itemsize
             for box in slabs(target.box, itemsize, limit):
-                if (nbytes := box.volume * itemsize) > min(CHUNK_BYTES // 8, limit):
+                if (nbytes := box.volume * itemsize) > min(_SHARED_CHUNK_BYTES // 8, limit):
                     yield _Chunk([_Piece(name, box, 0, nbytes)], [target])
                     continue
                 start = shared.pieces[-1].stop + -shared.pieces[-1].stop % _ALIGNMENT if shared.pieces else 0
-                if start + nbytes > limit:
+                if start + nbytes > shared_limit:
                     yield shared
                     shared, start = _Chunk([], []), 0
                 shared.pieces.append(_Piece(name, box, start, start + nbytes))
@@ -160,25 +196,29 @@ class SourceReader(PeerReader):
             requests[source][number] = chunk.pieces
             loads[source] += chunk.pieces[-1].stop
         send_records(group, requests)
-        buffers = np.empty((min(_WINDOW, len(chunks)), max(chunk.pieces[-1].stop for chunk in chunks)), np.uint8)
+        with unless_abandoned():
+            self._is_receiving = True
+        _run(group, map(self._receive, chunks, senders, count(_FIRST_CHUNK_TAG)))
+        self._is_receiving = False
 
-        def receive(number: int) -> PendingCall:
-            buffer = torch.from_numpy(buffers[number % _WINDOW, : chunks[number].pieces[-1].stop])
-            return group.receive(buffer, senders[number], _FIRST_CHUNK_TAG + number)
+    def _receive(self, chunk: _Chunk, source: int, tag: int) -> _Call:
+        if len(chunk.pieces) == 1 and isinstance(chunk.targets[0].into, memoryview):
+            place = torch.from_numpy(self._place_of(chunk.pieces[0], chunk.targets[0]))
+            return _Call(self._group.receive(place, source, tag), False)
+        buffer = np.empty(chunk.pieces[-1].stop, np.uint8)
+        pending = self._group.receive(torch.from_numpy(buffer), source, tag)
+        return _Call(pending, True, partial(self._unpack, chunk, buffer))
 
-        calls = deque(map(receive, range(len(buffers))))
-        for number, chunk in enumerate(chunks):
-            group.finish([calls.popleft()])
-            for piece, target in zip(*chunk, strict=True):
-                self._put(piece, buffers[number % _WINDOW, piece.start : piece.stop], target)
-            if number + _WINDOW < len(chunks):
-                calls.append(receive(number + _WINDOW))
-
-    def _put(self, piece: _Piece, data: Array, target: ReadTarget) -> None:
-        tensor = self._tensors[piece.name]
-        if callable(target.into):
-            target.into(piece.box, data.view(tensor.raw).reshape(piece.box.shape))
-        elif target.into is not None:
-            first = span_in(piece.box, target.box)[0] * tensor.itemsize
+    def _unpack(self, chunk: _Chunk, buffer: Array) -> None:
+        for piece, target in zip(*chunk, strict=True):
+            data = buffer[piece.start : piece.stop]
             with unless_abandoned():
-                np.frombuffer(target.into, np.uint8, len(data), first)[:] = data
+                if callable(target.into):
+                    target.into(piece.box, data.view(self._tensors[piece.name].raw).reshape(piece.box.shape))
+                else:
+                    self._place_of(piece, target)[:] = data
+
+    def _place_of(self, piece: _Piece, target: ReadTarget) -> Array:
+        assert isinstance(target.into, memoryview)
+        first = span_in(piece.box, target.box)[0] * self._tensors[piece.name].itemsize
+        return np.frombuffer(target.into, np.uint8, piece.stop - piece.start, first)

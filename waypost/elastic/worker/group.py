@@ -201,6 +201,11 @@ class AbortableGroup:
         if (communicator := self._nccl) is not None and not was_aborted:
             nccl.abort([communicator], self.device, self._launching)
 
+    def disconnect(self) -> None:
+        """Close gloo's sockets at once. When this returns, no receive that has begun will write to its tensor again."""
+        if (gloo := self._gloo) is not None:
+            break_gloo(gloo)
+
     def close(self, *, broken: bool) -> None:
         """Close without waiting. Unless the group is `broken`, peers can still receive what was sent over gloo."""
         if self.size == 1:
@@ -285,8 +290,7 @@ class AbortableGroup:
                 nccl.abort([self._nccl], self.device, self._launching)
 
     def _break(self) -> None:
-        if self._gloo is not None:
-            break_gloo(self._gloo)
+        self.disconnect()
         self._calls.put(None)
 
     def _serve(self) -> None:

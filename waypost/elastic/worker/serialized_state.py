@@ -38,8 +38,13 @@ class Shard(Tensor):
         super().__init__(entry.dtype, entry.shape)
         self.local, self.placement = local, placement
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether `bytes_of` gives the live memory, and not a copy."""
+        return len(self.placement.boxes) == 1 and memory_of(self.local, writable=False) is not None
+
     def bytes_of(self, box: Box) -> memoryview:
-        """A row-major run of one of the boxes. It is the live memory where that has this form, and otherwise a copy."""
+        """A row-major run of one of the boxes."""
         if box.volume == self.local.numel():
             return bytes_of(self.local)
         origin = next(origin for held, origin in self.placement.origins() if is_inside(box, held))
