@@ -21,6 +21,8 @@ from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output
+from waypost.elastic.worker.default_group import refuse_default_group
+from waypost.elastic.worker.gathers import Gatherer
 from waypost.elastic.worker.step import BatchSchedule, Step, seed_generators
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
@@ -68,6 +70,7 @@ class Job:
         self.worker, self.device, self.checkpoint = client.number, torch.device(config.device), config.checkpoint
         self._config, self._client, self._context = config, client, context
         self._runner: LayerRunner | None = None  # only for a pipeline
+        self._gatherer = Gatherer(client)
 
     @property
     def rank(self) -> int:
@@ -207,6 +210,43 @@ class Job:
         self._context.loop = loop
         return StepIterator(loop.steps(self._context.rank_zero))
 
+    def sum(self, function: Callable[[Any], Any], items: Any) -> Any:
+        """Add up `function(item)` over the items, which the workers share out. Every worker makes the same call.
+
+        Call it between steps or after the loop. The items of a worker that is lost meanwhile are done again by the
+        others, so the sum is always whole, and has the same bits on every worker and at any world size.
+
+        Args:
+            function: Returns a number, tensor or array, or lists, tuples and dicts of them. It runs under
+                `torch.no_grad()`, on all ranks of a sharded replica together. Changes to tracked state are undone.
+            items: All of them, such as a list of batches or a range.
+
+        Returns:
+            The sum, in the form of one value and with tensors on the CPU; or 0 if there are no items.
+
+        Raises:
+            UsageError: It is called before the loop or inside a step, or the workers' arguments differ.
+
+        Example:
+            loss = job.sum(lambda batch: model(**batch).loss.item(), batches) / len(batches)
+        """
+        return self._gathered("sum()", function, items)
+
+    def gather(self, function: Callable[[Any], Any], items: Any) -> list[Any]:
+        """As `sum`, but keep each item's value.
+
+        Args:
+            function: As for `sum`. Its values may also hold text, bytes and None, and may differ in shape.
+            items: All of them, such as a list of batches or a range.
+
+        Returns:
+            The values, in the order of the items.
+
+        Raises:
+            UsageError: As for `sum`.
+        """
+        return list(self._gathered("gather()", function, items))
+
     def log(self, event: str, **fields: Any) -> None:
         """Add a `user` event to the job's event log.
 
@@ -243,6 +283,14 @@ class Job:
         finally:
             self._client.is_patient = was_patient
             self._client.enter(before)
+
+    def _gathered(self, call: str, function: Callable[[Any], Any], items: Any) -> Any:
+        self._check_loop_mode(call, "torch.distributed's collectives do that")
+        if self._runner is not None:
+            raise UsageError(
+                f"job.{call} needs the whole model, and a pipeline's worker has a stage; use pipe.evaluate()"
+            )
+        return self._gatherer.run(self._context.loop, function, items, adds=call == "sum()")
 
     def _rank_and_size(self) -> tuple[int, int]:
         if (found := (self._context.loop or self._context).rank_and_size) is None:
@@ -284,6 +332,7 @@ def call_function(train: Callable[[Job], Any], job: Job) -> Any:
 def run_loop_mode(client: ControllerClient, context: JobContext) -> Any:
     """Run the user's function once, and return its value when the controller says that the job is over."""
     configure_torch(client.config)
+    refuse_default_group()
     job, train = Job(client, context), pickle.loads(client.config.function)
     seed_generators(client.config.seed)
     with closing(context.rank_zero):

@@ -6,6 +6,7 @@ from typing import Any
 from waypost.elastic.controller import events, watchdog
 from waypost.elastic.controller.budget import FailureBudget
 from waypost.elastic.controller.data_parallel import DataParallelMode
+from waypost.elastic.controller.gathers import Gathers
 from waypost.elastic.controller.membership import DRAINED, Rendezvous, WorkerPool
 from waypost.elastic.controller.mode import Components, Mode, UndecidedMode
 from waypost.elastic.controller.pipeline.mode import PipelineMode
@@ -48,6 +49,7 @@ class Controller:
         self._rendezvous, self._stragglers = Rendezvous(state, self._budget), StragglerDetector(state)
         self._components = Components(state, self._pool, self._saves, self._budget, self._rendezvous, self._stragglers)
         self._watchdog, self._ticked = watchdog.Watchdog(state), now
+        self._gathers = Gathers(state)
         self._mode: Mode = UndecidedMode(self._components)
         if isinstance(self._pool, ReplicaPool):
             self._mode = ShardedMode(self._components, self._pool)
@@ -65,6 +67,7 @@ class Controller:
             self._pool.expire_exclusions(self._rendezvous.waiting_since)
             for diagnosis in self._watchdog.find_frozen() + self._mode.find_hangs():
                 self._on_diagnosis(diagnosis)
+            self._gathers.review()
         has_changed = state.changes * _WORKERS_PER_CHANGE > len(state.workers) and not state.awaited
         if not state.ended and (ticks or has_changed):
             state.changes = 0
@@ -96,6 +99,7 @@ class Controller:
         match event:
             case events.Heard(number, message) if number in state.workers:
                 self._watchdog.on_heard(state.workers[number])
+                self._gathers.on_message(state.workers[number], message)
                 self._on_message(state.workers[number], message)
             case events.Lost(number, why, True) if number in state.workers:
                 if state.first_formed is None or state.workers[number].state is not WorkerState.PENDING:

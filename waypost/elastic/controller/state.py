@@ -7,6 +7,7 @@ from typing import Any
 
 from waypost.elastic.controller.events import Action, End, KillWorker, Log, Send
 from waypost.elastic.protocol.config import JobPolicy
+from waypost.elastic.protocol.gathers import Place
 from waypost.elastic.protocol.messages import SETUP, Beat, Hello, Revoke, ToWorker, Vote
 from waypost.elastic.protocol.plans import LayerInventory
 
@@ -49,6 +50,7 @@ class Worker:
     slow: bool = False  # it is a straggler that is to be swapped for a spare
     joined: float | None = None  # when it first became a member
     entered: int = 0  # the last generation in which it got as far as its loop
+    place: Place = (0, 0, 0)  # how far it is known to have come in its loop
     break_even_seconds: float | None = None  # how long it must stay to make up for the stalls of its joining and loss
     beat: Beat = field(default_factory=lambda: Beat(SETUP, 0))
     heard_at: float = 0.0

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from waypost.elastic.protocol import gathers
 from waypost.elastic.protocol.plans import LayerInventory, LayerTask, Outcome, Plan, StageReport
 
 MAX_MESSAGE_BYTES = 4 << 20
@@ -171,7 +172,19 @@ class Share(_Message, frozen=True):
 
 
 FromWorker = (
-    Beat | Ready | Joined | Vote | Broken | Saved | Restored | PreemptionNotice | Failed | Returned | Note | Share
+    Beat
+    | Ready
+    | Joined
+    | Vote
+    | Broken
+    | Saved
+    | Restored
+    | PreemptionNotice
+    | Failed
+    | Returned
+    | Note
+    | Share
+    | gathers.Request
 )
 
 
@@ -315,6 +328,7 @@ ToWorker = (
     | Leave
     | Ping
     | Share
+    | gathers.Reply
 )
 # The messages that a worker acts on at once, on its client's thread.
 Signal = Revoke | Pause | Disband

@@ -17,6 +17,7 @@ from waypost.elastic.replicas.step import ShardedStep, ShardState
 from waypost.elastic.worker.base_loop import consumer_of
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.elastic.worker.default_group import refuse_replica_collectives
 from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
 from waypost.elastic.worker.tracked import TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
@@ -50,6 +51,7 @@ class ShardedLoop(DataParallelLoop):
         self._kept = kept
         if kept is not None:
             self.number, self._has_state = kept.step, True
+        refuse_replica_collectives(lambda: self.rank_and_size is not None and not call.over.is_set())
         self._term = 0  # under which this replica has written to the root
 
     def finish(self, has_returned: bool = False) -> None:
@@ -59,6 +61,9 @@ class ShardedLoop(DataParallelLoop):
     def fail(self, error: BaseException) -> NoReturn:
         """The runner reports the error, once the function has ended."""
         raise error
+
+    def reshard(self) -> None:
+        self._sharding.reshard()
 
     def keep_shard(self) -> KeptShard | None:
         """Once the function has ended early: this worker's shard, if that is exactly the one of a step boundary."""
@@ -78,6 +83,7 @@ class ShardedLoop(DataParallelLoop):
         if self._lingering is not None:
             self._lingering.close(broken=True)
         self._stop_watching()
+        refuse_replica_collectives(lambda: False)
 
     def _new_parts(self) -> tuple[ShardState, CheckpointClient]:
         return ShardState(self, self._call, self._sharding), CheckpointClient(self.client, self.state, dist.group.WORLD)

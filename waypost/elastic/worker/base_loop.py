@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
-from waypost.elastic.protocol import messages
+from waypost.elastic.protocol import gathers, messages
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
 from waypost.elastic.worker.step import BEFORE, BatchSchedule, Step, StepAttempt, seed_generators
@@ -83,6 +83,11 @@ class BaseLoop(ABC):
         is_watched = self.device.type == "cuda" and not client.replica
         self._watch = DeviceWatch(self.device, client, timeout) if is_watched else None
 
+    @property
+    def attempt(self) -> StepAttempt | None:
+        """The step that the loop's body is running."""
+        return self._attempt
+
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
             if self._is_at_end():
@@ -124,6 +129,9 @@ class BaseLoop(ABC):
         finally:
             # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
             self.client.fail(error, step)
+
+    def reshard(self) -> None:  # noqa: B027
+        """Put a sharded model's own parameters back in place of the copies that a forward pass has gathered."""
 
     def check_scheduler(self) -> None:
         optimizers = self.tracked.optimizers
@@ -194,6 +202,7 @@ class BaseLoop(ABC):
             self.client.enter(messages.STEP)
             streams.synchronize(self.device)
         self.client.enter(messages.BETWEEN_STEPS)
+        self.client.tell_place()
         order = self._next_order(done)
         if isinstance(order, messages.RestoreState):
             self.client.enter(messages.SETUP)
@@ -201,6 +210,7 @@ class BaseLoop(ABC):
         elif isinstance(order, messages.Release):
             self._release(order)
         elif isinstance(order, messages.Form):
+            self.client.generation = order.generation
             self._join(order)
 
     def _check_finite(self) -> None:
@@ -232,6 +242,7 @@ class BaseLoop(ABC):
         if attempt.failed and self.tracked.optimizers and not self._is_applied:
             raise _caught_outside(attempt)
         self._attempt, self.number, self.has_stepped = None, self.number + 1, True
+        self.client.place = self.client.generation, self.number, gathers.BEFORE_STEP
         self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         if self.state.keys() != self._names:
             changed = some_of(sorted(map(str, self.state.keys() ^ self._names)))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 
-from waypost.elastic.protocol import messages
+from waypost.elastic.protocol import gathers, messages
 from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Disband, Failed, Pause, Revoke, Signal, ToWorker
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
@@ -85,6 +85,10 @@ class ControllerClient:
         self.is_save_wanted = False  # from a `SaveNext` until a snapshot has been made a save
         # The sharded replica that this worker is in, if any, and the newest that the controller has ended.
         self.replica = self.disbanded = 0
+        self.generation = 0  # the last one that this worker was ordered into
+        # How far the loop has come, and what the controller has been told of that. See `tell_place`.
+        self.place = self._told_place = 0, 0, 0
+        self.gather_replies: deque[gathers.Reply] = deque()
         # The open groups. The training thread may be stuck behind their kernels, so the client's thread aborts them.
         self.groups: set[OpenGroup] = set()
         # Whether the GPU is waiting for peers in a collective, wherever in a step the training thread is.
@@ -141,6 +145,12 @@ class ControllerClient:
     def enter(self, phase: str) -> None:
         self.phase = messages.PATIENT if self.is_patient and phase not in messages.WAITING_PHASES else phase
         self.progress += 1
+
+    def tell_place(self) -> None:
+        """Let the controller check that this worker has left out no `job.sum`. Most of the time its votes do that."""
+        if (place := self.place) != self._told_place:
+            self._told_place = place
+            self.send(gathers.Passed(place))
 
     def check(self, generation: float = inf) -> None:
         """Raise `Abort` if that generation is over, or this worker's replica is."""
@@ -233,6 +243,8 @@ class ControllerClient:
                 self.revoked = max(self.revoked, message.generation)
             elif isinstance(message, Disband):
                 self.disbanded = max(self.disbanded, message.replica)
+            elif isinstance(message, gathers.Reply):
+                self.gather_replies.append(message)
             elif isinstance(message, messages.Share):
                 if message.generation != self._shared_in:
                     self._shared_in, self._shared = message.generation, {}
@@ -259,6 +271,9 @@ class ControllerClient:
                 self._seen_stacks.add(stack_hash)
             stack = _stack_of(frames)
         self._seen_progress = self.progress
+        # A rank that has left a call out waits for its partners in the next step, and never gets as far as a vote.
+        if stack and self.replica:
+            self.tell_place()
         # Report a wait as one, or the watchdog would blame a worker that synchronizes behind a peer that hangs.
         is_waiting = self.waits_for_peers and self.phase in (messages.FIRST_STEP, messages.STEP)
         phase = messages.REDUCE if is_waiting else self.phase

@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.device import streams
 from waypost.data.loader import permutation
+from waypost.elastic.protocol.gathers import IN_STEP
 from waypost.elastic.protocol.messages import BETWEEN_STEPS, Commit
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.tracked import StepUndoLog
@@ -24,7 +25,7 @@ from waypost.errors import UsageError
 
 # For `seed_generators`, in place of a microbatch's number: the code before a step's microbatches, and after them.
 BEFORE, AFTER = -1, -2
-# In place of a step's number: a pipeline's layer factories, and its evaluations.
+# In place of a step's number: a pipeline's layer factories, and evaluations.
 BUILDING, EVALUATING = -1, -2
 _order = lru_cache(maxsize=2)(permutation)
 
@@ -149,6 +150,7 @@ class Step(ABC):
         if attempt.entered:
             raise UsageError("a step is entered once; job.steps() gives a new one for each try")
         attempt.entered = attempt.inside = True
+        self._client.place = self._client.generation, self.number, IN_STEP
         self._began, self._versions = perf_counter(), attempt.undo_log.versions()
         self._client.enter(attempt.phase)
         return self
