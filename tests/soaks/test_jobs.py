@@ -13,10 +13,12 @@ from scripts.soaks.jobs.processes import Usage
 from tests.ranks import _context
 
 
-@pytest.mark.parametrize(("soak", "seed", "faults"), [(elastic, 0, 5), (pipeline, 0, 3)])
-def test_a_short_soak(capsys, soak, seed, faults):
+@pytest.mark.parametrize(
+    ("soak", "more", "faults"), [(elastic, [], 5), (elastic, ["--mode", "sharded"], 3), (pipeline, [], 3)]
+)
+def test_a_short_soak(capsys, soak, more, faults):
     _context()  # a process has one fork server, and later tests need theirs
-    assert soak.main(["--seed", str(seed), "--faults", str(faults), "--sparing", "0"]) == 0
+    assert soak.main(["--seed", "0", "--faults", str(faults), "--sparing", "0", *more]) == 0
     assert f"{faults} faults" in capsys.readouterr().out
 
 

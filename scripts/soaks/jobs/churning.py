@@ -19,6 +19,7 @@ _WEIGHTS = {"kill": 30, "freeze": 10, "stall": 5, "node loss": 12, "drain": 10, 
 _LATE_WEIGHTS = {"controller loss": 16, "controller stop": 4, "all workers": 6}
 # What the next fault of a burst waits for, so that faults also land inside recoveries.
 _CUES = None, "aborted", "formed", "formed", "worker started", "healed", "restored", "saved"
+_REPLICA_CUES = "replica broken", "replica formed", "replica formed"
 
 
 def parser_for(kind, description, faults):
@@ -37,12 +38,14 @@ def soak(options, folder, program, **choices):
     choices |= {} if options.ray else {"hang_timeout": 15, "idle_timeout": 15}
     with Stage(folder, program, choices, nodes(folder)) as stage:
         sparing = 0.7 * options.faults if options.sparing is None else options.sparing
-        return Churn(stage, options.seed, heartbeat_timeout).run(options.faults, sparing, options.until)
+        return Churn(stage, options.seed, heartbeat_timeout, choices.get("replica_size", 1)).run(
+            options.faults, sparing, options.until
+        )
 
 
 class Churn:
-    def __init__(self, stage, seed, heartbeat_timeout):
-        self.counts = Counter()
+    def __init__(self, stage, seed, heartbeat_timeout, replica_size):
+        self.counts, self._replica_size = Counter(), replica_size
         self._stage, self._seed, self._heartbeat_timeout = stage, seed, heartbeat_timeout
         self._rooms = {stage.nodes.add(room): room for room in _ROOMS}
         self._spared = next(iter(self._rooms))
@@ -79,7 +82,7 @@ class Churn:
     def _burst(self, size):
         stage, weights = self._stage, _WEIGHTS | ({} if self._spared else _LATE_WEIGHTS)
         kinds = self._random.choices([*weights], [*weights.values()], k=size)
-        cues = ["step", *self._random.choices(_CUES, k=size - 1)]
+        cues = ["step", *self._random.choices(_CUES + _REPLICA_CUES * (self._replica_size > 1), k=size - 1)]
         with stage.hurrying():
             for kind, cue in zip(kinds, cues, strict=True):
                 seen = len(self._job.events)
@@ -152,9 +155,9 @@ class Churn:
         self._stage.nodes.drain(node, self._job)
 
     def _join(self):
-        """The job is scaled up by one, and later down."""
+        """The job is scaled up by one replica, and later down."""
         job = self._job
-        job.ask(AskScale(MOST + 1))
+        job.ask(AskScale(MOST + self._replica_size))
         self._stage.until("a newcomer", lambda: len(job.members) > MOST, job)
         self._stage.pass_time(self._random.uniform(0, 0.05))
         job.ask(AskScale(MOST))

@@ -12,6 +12,7 @@ from unittest import mock
 from scripts.soaks.jobs.processes import Process, begin, forking
 from waypost import WaypostError, elastic
 from waypost.elastic.controller import membership, watchdog
+from waypost.elastic.controller.sharded import pool, rescue
 from waypost.elastic.driver import ray_adapter, registry
 
 # A soak has the faults of a month in minutes, so the controller must forgive as much faster.
@@ -19,8 +20,12 @@ _HURRIED = [
     (membership, "NODE_MEMORY_SECONDS", 3.0),
     (membership, "READMIT_SECONDS", 0.5),
     (membership, "_MAX_BACKOFF_SECONDS", 0.1),
+    (pool, "_MAX_BACKOFF_SECONDS", 0.1),
 ]
-_HURRIED_IF_FORKED = [(membership, "SETTLE_SECONDS", 1.0), (watchdog, "STARTING_SILENCE_SECONDS", 4.0)]
+_HURRIED_IF_FORKED = [
+    *((module, "SETTLE_SECONDS", 1.0) for module in (membership, pool, rescue)),
+    (watchdog, "STARTING_SILENCE_SECONDS", 4.0),
+]
 
 
 class Controller:

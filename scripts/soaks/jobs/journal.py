@@ -10,7 +10,7 @@ from scripts.soaks.jobs import require
 
 class Entry(NamedTuple):
     step: int
-    # The whole model, or one of a pipeline's layers.
+    # The whole model, a shard of it, or one of a pipeline's layers.
     part: str
     digest: str
     worker: int
@@ -43,5 +43,5 @@ def _digest(module, optimizer):
     digest = xxh3_64(repr([group["lr"] for group in optimizer.param_groups]).encode())
     slots = [slot for p in module.parameters() for _, slot in sorted(optimizer.state.get(p, {}).items())]
     for tensor in [*module.state_dict().values(), *slots]:
-        digest.update(tensor.numpy().tobytes())
+        digest.update((tensor.to_local() if hasattr(tensor, "to_local") else tensor).numpy().tobytes())
     return digest.hexdigest()

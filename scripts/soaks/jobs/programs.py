@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import waypost
 from scripts.soaks.jobs import journal
@@ -39,8 +40,14 @@ class Program:
 
 
 class Loop(Program):
+    def build(self, job):
+        return _build()
+
+    def part(self, job):
+        return "model"
+
     def __call__(self, job):
-        (model, optimizer, scheduler), (inputs, targets) = _build(), training.data()
+        (model, optimizer, scheduler), (inputs, targets) = self.build(job), training.data()
         job.track(model=model, optimizer=optimizer, scheduler=scheduler, ballast=_ballast())
         batches = _loader()
         for step in job.steps(self.steps, samples=training.SAMPLES, global_batch=14, microbatch=4):
@@ -56,10 +63,18 @@ class Loop(Program):
                 scheduler.step()
                 job.state["ballast"][step.number % 997 :: 997] += one
             if step.committed:
-                journal.note(self.journal, job, step.number, {"model": model}, optimizer)
+                journal.note(self.journal, job, step.number, {self.part(job): model}, optimizer)
                 if step.metrics["enough"]:
                     return
                 self.rest()
+
+
+class Sharded(Loop):
+    def build(self, job):
+        return _build(lambda model: fully_shard(model, mesh=job.mesh))
+
+    def part(self, job):
+        return f"shard-{job.mesh.get_local_rank()}"
 
 
 class Restart(Program):
@@ -116,8 +131,8 @@ class Pipeline(Program):
                 self.rest()
 
 
-def _build():
-    model = training.build()[0]
+def _build(shard=lambda model: model):
+    model = shard(training.build()[0])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     return model, optimizer, _cycling(optimizer)
 

@@ -106,11 +106,14 @@ class Stage:
         return steps, len(entries)
 
     def _undisturbed(self, *stops):
-        """On one worker. Returns its journal and its root."""
+        """On one replica. Returns its journal and its root."""
         (folder := self.folder / "undisturbed").mkdir()
-        options = {name: self._options[name] for name in ("mode", "deterministic") if name in self._options}
+        options = {
+            name: self._options[name] for name in ("mode", "deterministic", "replica_size") if name in self._options
+        }
+        options["workers"] = options.get("replica_size", 1)
         with Stage(folder, self._program, options, ForkedNodes(folder)) as calm, calm.hurrying():
-            calm.nodes.add(1)
+            calm.nodes.add(options["workers"])
             for steps in sorted({*stops}):
                 controller = calm.start(steps=steps)
                 while controller.process.is_alive:

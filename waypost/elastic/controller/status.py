@@ -64,6 +64,6 @@ def _worker_status(state: ControllerState, worker: Worker, stragglers: set[int])
         "compute_seconds": worker.compute_seconds,
         "wait_seconds": worker.wait_seconds,
         "silent_seconds": state.now - worker.heard_at if state.is_silent(worker) else None,
-        "straggler": worker.number in stragglers,
+        "straggler": worker.partners[0].number in stragglers,
         "leaving": worker.evict_reason or None,
     }

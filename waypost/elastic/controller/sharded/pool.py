@@ -32,7 +32,7 @@ class ReplicaPool(WorkerPool):
         def merit(replica: Replica) -> tuple[bool, bool, int, bool, int]:
             first = replica.workers[0]
             is_spare = first.state is WorkerState.READY
-            return first.slow, is_spare, -self.replicas.held(replica), not replica.has_joined, replica.number
+            return first.slow, is_spare, -self.replicas.held(replica), not replica.has_joined, _eldest(replica)
 
         count = 0 if state.stopping else state.policy.size_for(len(able) * size, state.least, state.most)
         return workers_of(sorted(able, key=merit))[:count]
@@ -73,7 +73,7 @@ class ReplicaPool(WorkerPool):
         kept = {worker for worker in state.workers.values() if not worker.evict_reason and worker not in bound}
         lacking = self.target + state.policy.spares - len(kept)
         if lacking < 0 and not state.awaited and not state.workers_in(WorkerState.DISBANDING):
-            for worker in sorted(kept.intersection(idle), key=_worth)[:-lacking]:
+            for worker in _surplus([worker for worker in idle if worker in kept], -lacking, self.replicas.size):
                 self._retire(worker, "the job has scaled down")
         self._launch(lacking, attempt)
 
@@ -116,8 +116,16 @@ class ReplicaPool(WorkerPool):
             self.replicas.disband(worker.replica, f"{worker} is retired: {why}")
 
 
-def _worth(worker: Worker) -> tuple[bool, int, int, int]:
-    """Orders idle workers for retirement. Those of one replica follow each other, so that few replicas are broken."""
-    if worker.replica is None:
-        return False, _IDLE.index(worker.state), 0, -worker.number
-    return True, worker.replica.is_in(WorkerState.READY), -worker.replica.number, -worker.number
+def _surplus(idle: list[Worker], count: int, size: int) -> list[Worker]:
+    """The `count` idle workers that are missed least. Whole replicas go if they can, so that few are broken."""
+    loose = sorted((w for w in idle if w.replica is None), key=lambda w: (_IDLE.index(w.state), -w.number))
+    replicas = {worker.replica for worker in idle if worker.replica}
+    placed = workers_of(sorted(replicas, key=lambda r: (r.is_in(WorkerState.READY), -_eldest(r))))
+    unstarted = [worker for worker in loose if worker.state is not WorkerState.READY]
+    whole = max(count - len(unstarted), 0) // size * size
+    ordered, candidates = [*unstarted, *placed[:whole], *loose[len(unstarted) :], *placed[whole:]], {*idle}
+    return [worker for worker in ordered if worker in candidates][:count]
+
+
+def _eldest(replica: Replica) -> int:
+    return min(worker.number for worker in replica.workers)
