@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from waypost.elastic.data_parallel.healing import heal
+from waypost.elastic.data_parallel.reserve import MemoryReserve, missing_slots
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
@@ -28,6 +29,9 @@ class DataParallelLoop(BaseLoop):
         super().__init__(client, state, batches, total)
         self._replica, self._checkpoints = self._new_parts()
         self._checkpoints.note_masks(state)
+        # For the optimizers' state that a heal brings. It is let go once this worker has a state, however it got it.
+        self._reserve = MemoryReserve()
+        self._reserve.touch(missing_slots(self.tracked.optimizers))
         # The group of a hand-over, whose other members may still be reading what this worker has sent.
         self._lingering: AbortableGroup | None = None
         self._divergence, self._frozen_masks = DivergenceCheck(state), FrozenMasks(state)
@@ -38,6 +42,7 @@ class DataParallelLoop(BaseLoop):
             return
         self._end_last_step()
         self._leave_group()
+        self._replica.reserve.clear()
         while self._has_state and not self.is_released:
             self._await_orders(done=True)
         self._checkpoints.close()
@@ -76,6 +81,7 @@ class DataParallelLoop(BaseLoop):
 
     def _after_commit(self, decision: messages.Commit) -> None:
         self._replica.skipped, before = None if self._is_applied else decision.step, self._bad_metrics
+        self._replica.reserve.clear()
         self._bad_metrics = {name for name, value in decision.metrics.items() if not isfinite(value)}
         # The check costs a pass over the weights, so it runs only when a recorded number is not finite.
         if self._bad_metrics - before or (self._bad_metrics and self.number % DIVERGENCE_EVERY == 0):
@@ -97,6 +103,7 @@ class DataParallelLoop(BaseLoop):
         return order
 
     def _restore(self, order: messages.RestoreState) -> None:
+        self._reserve.clear()
         self.number, metrics = self._checkpoints.restore(self.state, self._sample_order)
         self._has_state = True
         self._frozen_masks.restore(metrics)
@@ -130,9 +137,10 @@ class DataParallelLoop(BaseLoop):
         self._replica.group = AbortableGroup(client, form, ranks=ranks, name=name, all_to_all=self.deterministic)
         self._in_group = True
         client.enter(messages.HEAL)
-        nbytes = heal(self.state, self._replica.group, sources, self._checkpoints)
+        nbytes = heal(self.state, self._replica.group, sources, self._checkpoints, self._reserve)
         self.number, self._has_state = form.step, True
         self._compare, self._speeds = form.compare, {}
+        self._reserve.clear()
         client.send(messages.Joined(form.generation, nbytes))
 
     def _leave_group(self, abort: Abort | None = None) -> None:

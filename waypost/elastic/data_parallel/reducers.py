@@ -14,9 +14,18 @@ from waypost.checkpoint.torch_compat.tensors import (
     is_dtensor,
     version_of,
 )
+from waypost.elastic.data_parallel.reserve import MemoryReserve
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup, PendingCall
-from waypost.elastic.worker.reduction import Subtree, as_real, buckets_of, signature_of, subtrees, tree_all_reduce
+from waypost.elastic.worker.reduction import (
+    Bucket,
+    Subtree,
+    as_real,
+    buckets_of,
+    signature_of,
+    subtrees,
+    tree_all_reduce,
+)
 
 # A parameter's gradient, and that tensor's version.
 GradVersion = tuple[torch.Tensor | None, int]
@@ -118,15 +127,22 @@ class _Gradients(NamedTuple):
 
 
 class Reducer(ABC):
-    """Sums the gradients over one group. It is never reused, since an abandoned call may still write to its tensors.
+    """Sums the gradients over one group. It passes on to the next only the tensors that no abandoned call has.
 
     The short microbatch, if a step has one, weighs less than the others. How much less is known only at the commit, so
     its gradients are kept separately until then.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        group: AbortableGroup,
+        client: ControllerClient,
+        reserve: MemoryReserve,
+    ) -> None:
         self.parameters, self.signature, self._group, self._client = parameters, signature_of(parameters), group, client
-        self._buckets = buckets_of(parameters)
+        self._buckets, self._reserve = buckets_of(parameters), reserve
+        self._in_calls = 0  # how many of the flat tensors, from the first on, a call may yet write to
         self._flats, self._views = self._allocate()
         self._gradients = [
             [*map(_gradient_of, bucket.parameters, views)]
@@ -177,10 +193,18 @@ class Reducer(ABC):
         self.guard.release()
         for hook in self._hooks:
             hook.remove()
+        self._reserve.add(self._flats[self._in_calls :])
 
     def _allocate(self) -> _Gradients:
-        flats = [bucket.zeros() for bucket in self._buckets]
+        flats = [*map(self._new_flat, self._buckets)]
         return _Gradients(flats, [bucket.views(flat) for bucket, flat in zip(self._buckets, flats, strict=True)])
+
+    def _new_flat(self, bucket: Bucket) -> torch.Tensor:
+        """Its contents do not matter, since `pack` writes every view before it is read."""
+        first = bucket.parameters[0]
+        if first.is_cpu and self._reserve.back(flat := torch.empty(bucket.numel, dtype=first.dtype, device="cpu")):
+            return flat
+        return bucket.zeros()
 
     def _note_used(self) -> None:
         self._used |= sum(1 << number for number, p in enumerate(self.parameters) if p.grad is not None)
@@ -189,8 +213,14 @@ class Reducer(ABC):
 class OverlappedReducer(Reducer):
     """Sends each bucket as soon as the last microbatch's backward has filled it, in the same order on all ranks."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
-        super().__init__(parameters, group, client)
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        group: AbortableGroup,
+        client: ControllerClient,
+        reserve: MemoryReserve,
+    ) -> None:
+        super().__init__(parameters, group, client, reserve)
         self._is_overlapping = self._late = False
         self._pending: list[set[int]] = []
         self._works: list[PendingCall | None] = []
@@ -231,6 +261,7 @@ class OverlappedReducer(Reducer):
             self._send_next()
         works, self._works, self._sent, self._late = self._works, [], [], False
         self._group.finish([work for work in works if work is not None])
+        self._in_calls = 0
         return is_valid
 
     def _accumulated(self, bucket: int, number: int, _: torch.Tensor) -> None:
@@ -254,14 +285,21 @@ class OverlappedReducer(Reducer):
     def _send_next(self) -> None:
         at = len(self._works)
         self._buckets[at].pack(self._views[at])
+        self._in_calls = max(self._in_calls, at + 1)
         self._works.append(self._group.all_reduce(as_real(self._flats[at])) if self._group.size > 1 else None)
 
 
 class TreeReducer(Reducer):
     """The reducer for `deterministic=True`. It adds the microbatches as the leaves of one tree; see `reduction`."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
-        super().__init__(parameters, group, client)
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        group: AbortableGroup,
+        client: ControllerClient,
+        reserve: MemoryReserve,
+    ) -> None:
+        super().__init__(parameters, group, client, reserve)
         self._shares: Sequence[range] = ()
         # The sums of this rank's finished subtrees. Tensors that have been added to another become spares.
         self._stack: list[tuple[Subtree, _Gradients]] = []
@@ -291,10 +329,17 @@ class TreeReducer(Reducer):
         nodes, count = [subtrees(run) for run in self._shares], self._shares[-1].stop
         for at, flat in enumerate(self._flats):
             own = [as_real(gradients.flats[at]) for _, gradients in self._stack]
+            self._in_calls = max(self._in_calls, at + 1)
             tree_all_reduce(self._group, as_real(flat), own, nodes, count)
+        self._in_calls = 0
         self._spare += [gradients for _, gradients in self._stack]
         self._stack, self._short = [], None
         return True
+
+    def close(self) -> None:
+        super().close()
+        for gradients in (*self._spare, *(sums for _, sums in self._stack)):
+            self._reserve.add(gradients.flats)
 
     def _push(self, microbatch: int, gradients: _Gradients) -> None:
         node = Subtree(microbatch, 1)

@@ -12,6 +12,7 @@ import torch
 
 from waypost.checkpoint.state.statefuls import kind_of
 from waypost.checkpoint.torch_compat.tensors import local_of
+from waypost.elastic.worker.reduction import buckets_of
 from waypost.runtime.memory import headroom
 
 # Smaller tensors come from memory that the allocator has in use anyway.
@@ -54,6 +55,11 @@ class MemoryReserve:
 def _is_a_block(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
     return is_plain and _MIN_BYTES <= tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def bucket_sizes(parameters: Iterable[torch.Tensor]) -> list[int]:
+    buckets = buckets_of([parameter for parameter in parameters if parameter.requires_grad])
+    return [bucket.numel * bucket.parameters[0].itemsize for bucket in buckets if bucket.parameters[0].is_cpu]
 
 
 def missing_slots(optimizers: Iterable[Any]) -> Iterator[int]:

@@ -12,6 +12,7 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import device_type_of, is_mid_step
 from waypost.elastic.data_parallel import reducers
 from waypost.elastic.data_parallel.reducers import GradVersion, Reducer, grad_version, has_changed
+from waypost.elastic.data_parallel.reserve import MemoryReserve, bucket_sizes
 from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.group import AbortableGroup
@@ -30,6 +31,9 @@ class ReplicaState:
     def __init__(self, loop: BaseLoop) -> None:
         self._loop = loop
         self._reducer: Reducer | None = None
+        # For the buckets of the next reducer. A deterministic one needs them twice, at the least.
+        self.reserve = MemoryReserve()
+        self.reserve.touch(bucket_sizes(loop.tracked.trainable) * (2 if loop.deterministic else 1))
         # Whether buckets may be sent during backward. It outlasts a reducer, since it depends on the program.
         self._overlaps = True
         self._copies: dict[str, BufferCopy] = {}
@@ -52,7 +56,7 @@ class ReplicaState:
         if self._reducer is None or self._reducer.signature != signature_of(parameters):
             self._drop_reducer()
             kind = reducers.TreeReducer if loop.deterministic else reducers.OverlappedReducer
-            self._reducer = kind(parameters, self.group, loop.client)
+            self._reducer = kind(parameters, self.group, loop.client, self.reserve)
             self._reducer.overlaps, self._reducer.aborts_backward = self._overlaps, not self.is_sharded
         if not self._layout:
             reduced = {*map(id, parameters)}

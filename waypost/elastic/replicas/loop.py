@@ -171,7 +171,7 @@ class ShardedLoop(DataParallelLoop):
 
     def _use_kept(self) -> None:
         if self._kept is not None:
-            refill(self.state, self._kept.state, self._checkpoints)
+            refill(self.state, self._kept.state, self._checkpoints, self._reserve)
             self._kept = None
 
 
