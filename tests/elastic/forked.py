@@ -15,11 +15,19 @@ import threading
 import torch
 
 from tests.ranks import _context
+from waypost.elastic.controller import lateness
 from waypost.elastic.controller.events import Draining, Lost
 from waypost.elastic.driver import ray_adapter
 
 # In a worker that has simulated GPUs: their controls.
 gpu = None
+_USUAL_PATIENCE = {name: getattr(lateness, name) for name in ("LEAST_SILENT_SECONDS", "LEAST_STUCK_SECONDS")}
+
+
+def set_patience(monkeypatch, times):
+    """A loaded machine makes healthy workers late, and so do tests whose workers wait for each other in a step."""
+    for name, seconds in _USUAL_PATIENCE.items():
+        monkeypatch.setattr(lateness, name, times * seconds)
 
 
 class ForkedCluster:
@@ -34,6 +42,7 @@ class ForkedCluster:
         monkeypatch.setattr(ray_adapter, "connected", lambda *_: contextlib.nullcontext(True))
         monkeypatch.setattr(ray_adapter, "node_address", lambda: "127.0.0.1")
         monkeypatch.setattr(ray_adapter, "Actors", self._attach)
+        set_patience(monkeypatch, 20)
 
     def simulate_gpus(self, devices=4):
         """Give each node that many, with the stand-in for NCCL. Without this, `gpus=` means the machine's own."""

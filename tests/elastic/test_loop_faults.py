@@ -65,6 +65,7 @@ def test_frozen_workers_are_replaced_and_preempted_ones_abort_nothing(forked, tm
 
     log, root = tmp_path / "events", tmp_path / "root"
     options = {"checkpoint": root, "save_every": 4, "events": log, "heartbeat_timeout": 4, "max_failures": 0}
+    options["balance"] = False  # or the others would finish without the frozen ones
     result = elastic.run(suffering(STEPS, faults, tmp_path, heed_the_notice), workers=3, deterministic=True, **options)
     assert struck(tmp_path) == 3 and steps_of(result) == list(range(STEPS))
     assert [event["worker"] for event in events_of(result, "worker retired")] == [0]

@@ -212,6 +212,29 @@ def test_a_frozen_peer_is_replaced(run, tmp_path):
     assert workers_of(result, "frozen") == struck(result) != []
 
 
+@pytest.mark.parametrize("moment", ["overlapping", "connecting"])
+def test_the_others_abort_nccl_and_go_on_without_a_frozen_peer_which_rejoins(run, tmp_path, monkeypatch, moment):
+    def prepare(job):
+        def wake_the_late_one(_, message):
+            if isinstance(message, Vote) and message.step == 3 and job.world_size == 2:
+                os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
+                wait_until(lambda: "worker back" in log.read_text())
+
+        before(ControllerClient, "send", wake_the_late_one)
+
+    def freeze():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    worker.set_patience(monkeypatch, 5)
+    log, faults = tmp_path / "events", [(0 if moment == "connecting" else 1, moment, 1, freeze)]
+    options = {"balance": True, "heartbeat_timeout": 20, "events": log}
+    result = run(trainer(6, tmp_path, faults, prepare), workers=3, max_failures=0, **options)
+    assert_as_in_one_process(result, 6)
+    assert {*struck(result)} <= {*workers_of(result, "worker back")} and not events_of(result, "worker lost")
+    assert events_of(result, "step")[-1]["workers"] == 3
+
+
 def die():
     worker.gpu.die()
 

@@ -13,6 +13,7 @@ ROUGH = (
     *("kill",) * 4,
     *("freeze", "kill_two", "kill_first", "kill_all", "lose_node") * 2,
     *("freeze_all", "break_group", "error", "hang", "block", "corrupt", "corrupt", "fail_save"),
+    *("stall", "evaluate", "hold_gil"),
     *GENTLE * 2,
 )
 # How often a moment comes, roughly, so that a fault which waits for it is likely to happen.
@@ -59,6 +60,7 @@ def plan_of(rng):
         compare_every=rng.choice([None, 1, 2]),
         # So a job with no bug has no budget at all for its preemptions.
         max_failures=bugs and bugs + 1,
+        balance=rng.random() < 0.5,
         heartbeat_timeout=8,
         hang_timeout=12,
         idle_timeout=20,
@@ -115,7 +117,7 @@ class Chaos:
     def freeze(self, worker):
         worker.frozen = True
         self.world.referee.suspects.add(worker.number)
-        self.world.after(self.rng.choice([3, 9, 20, 500]), self._thaw, worker)
+        self.world.after(self.rng.choice([1, 3, 3, 9, 20, 500]), self._thaw, worker)
 
     def freeze_all(self, _):
         for worker in self._living():
@@ -123,6 +125,8 @@ class Chaos:
 
     def _thaw(self, worker):
         worker.frozen = False
+        self.world.feel_pulse(worker)
+        worker.answer_probe()
         if worker.is_due:
             worker.resume()
 
@@ -174,6 +178,16 @@ class Chaos:
     def hang(self, worker):
         worker.curse = "hang"
         self.world.referee.suspects.add(worker.number)
+
+    def stall(self, worker):
+        worker.curse = "stall"
+        self.world.referee.stalled.add(worker.number)
+
+    def evaluate(self, worker):
+        worker.curse = "evaluate"
+
+    def hold_gil(self, worker):
+        worker.curse = "hold_gil"
 
     def block(self, worker):
         worker.curse = "block"

@@ -40,15 +40,30 @@ class ModelWorker:
         self.inbox, self.revoked, self.paused, self.group = deque(), 0, 0, None
         self.phase, self.progress, self.collectives = messages.SETUP, 0, 0
         self.alive, self.frozen, self.waits, self.is_due = True, False, False, False
-        # What it does at its next chance: "error", "hang" or "block".
+        # What it does at its next chance: "error", "hang", "block", "stall", "evaluate" or "hold_gil".
         self.curse = None
+        self.holds_gil = self.is_probed = False
         self.history, self.flaw, self.holds = (), 0, False
         self.routine = self._work()
 
     def send(self, message):
         self.world.to_controller(self.number, message)
 
+    @property
+    def is_mute(self):
+        return self.frozen or self.holds_gil
+
+    def answer_probe(self):
+        if self.is_probed and self.alive and not self.is_mute:
+            self.is_probed = False
+            own = messages.COMPUTING if self.phase == messages.STEP else messages.EXCUSED
+            self.send(messages.Doing(messages.WAITING if self.phase in messages.WAITING_PHASES else own))
+
     def take(self, message):
+        if type(message) is messages.Probe:
+            self.is_probed = True
+            self.answer_probe()
+            return
         if type(message) is messages.Revoke:
             self.revoked = max(self.revoked, message.generation)
         elif type(message) is messages.Pause:
@@ -103,6 +118,11 @@ class ModelWorker:
         seconds = self.rng.random() * longest
         self.world.chaos.visit(self, moment, seconds)
         yield seconds
+        if (self.curse, moment) in (("stall", "step"), ("evaluate", "committed"), ("hold_gil", "committed")):
+            self.holds_gil, self.curse = self.curse == "hold_gil", None
+            yield 3
+            self.holds_gil = False
+            self.answer_probe()
         if self.curse == "error" and moment != "finishing":
             self.curse = None
             raise Bug("by chance")

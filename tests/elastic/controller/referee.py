@@ -28,6 +28,9 @@ class Referee:
         self.draining, self.noticed, self.stopped = set(), set(), False
         # Those that were made to freeze or hang, that were told they differ, and that have not been killed.
         self.suspects, self.odd, self.launched = set(), set(), set()
+        # Those that were made to stall, and those that the others go on without.
+        self.stalled, self.late = set(), set()
+        self.replicas = {}
         self.holders_at_restore, self.rollback_to, self.kinds = [], None, set()
         self.requested = {}  # by each open request to save, the steps that the root must get
 
@@ -46,6 +49,8 @@ class Referee:
                 self.votes[number] = vote
             case Heard(number, messages.PreemptionNotice()):
                 self.noticed.add(number)
+            case Heard(number, messages.Ready()):
+                self.late.discard(number)
             case Draining(node):
                 self.draining.add(node)
             case Undrain(node):
@@ -70,6 +75,7 @@ class Referee:
                 assert len(self.launched) <= 4 * (self.most + self.policy.spares) + 8, "workers pile up"
             case KillWorker(number):
                 self.launched.remove(number)
+                self.late.discard(number)
             case SaveAnswered(number, error):
                 steps = min(self.requested.pop(number), self.steps())
                 assert error or self.has_saved(steps), "a save is claimed, not made"
@@ -97,13 +103,20 @@ class Referee:
             w.number for w in workers if w.alive and w.holds and w.history == self.line and w.number not in self.odd
         ]
 
+    def _with_partners(self, numbers):
+        """These workers, and the others of their sharded replicas."""
+        return numbers.union(*(replica for replica in self.replicas.values() if numbers & {*replica}))
+
     def _formed(self, form):
         assert form.generation == (self.form.generation if self.form else 0) + 1
         self.form, self.is_over, self.votes = form, False, {}
         members = [self.world.workers[number] for number in form.members]
         assert len(set(members)) == len(members) and self.launched >= set(form.members)
         if form.purpose == messages.TRAIN:
-            assert self.least <= len(members) <= self.most, "the world size is out of bounds"
+            assert self.late.isdisjoint(form.members), "a late worker is waited for"
+            assert self.least - len(self._with_partners(self.late)) <= len(members) <= self.most, (
+                "the world size is out of bounds"
+            )
             assert len(members) in (self.policy.sizes or [len(members)]), "the world size is not valid"
             assert not any(w.node in self.draining or w.number in self.noticed for w in members), "it has to leave"
         if self.policy.mode == LOOP:
@@ -133,11 +146,18 @@ class Referee:
                 assert not self.holders_at_restore, "steps are redone though a live worker had them"
                 self.rollback_to = len(restored)
             self.line = restored
+        elif kind == "rolled back" and self.policy.mode == LOOP and not self.policy.has_root:
+            assert not self._holders(), "steps are redone though a live worker had them"
+            self.line = self.line[: fields["to"]]
         elif kind == "rolled back" and self.policy.mode == LOOP:
             assert fields["to"] == self.rollback_to
             self.rollback_to = None
         elif kind in ("formed", "ended"):
             assert self.rollback_to is None, "a rollback was not logged"
+        elif kind == "worker late":
+            partners, causes = self._with_partners({fields["worker"]}), self.suspects | self.stalled
+            assert any(n in causes or not self.world.workers[n].alive for n in partners), "a sound worker is set aside"
+            self.late.add(fields["worker"])
         elif kind == "replica differs":
             self.odd.add(fields["worker"])
         elif kind in ("frozen", "hung", "blocked"):

@@ -1,6 +1,16 @@
 """A controller whose workers do just what a test says, and otherwise answer at once and beat four times a second."""
 
-from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
+from waypost.elastic.controller.events import (
+    End,
+    FeelPulse,
+    Heard,
+    KillWorker,
+    LaunchWorker,
+    Log,
+    Lost,
+    PulseFelt,
+    Send,
+)
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, JobPolicy
@@ -16,6 +26,8 @@ class Script:
         self.pending, self.holds = {}, {}
         self.members, self.generation, self.step_number, self.durable = [], 0, 0, 0
         self.beats, self.silent, self.deaf = {}, set(), set()
+        # What each says to a probe, if not that it is excused; and the silent ones that have no pulse either.
+        self.does, self.frozen = {}, set()
         self.logs, self.sent = [], []
         self.tell()
         self.start(started)
@@ -31,6 +43,11 @@ class Script:
                     self.holds.pop(number, None)
                 case Log(kind, fields, warning):
                     self.logs.append({"kind": kind, "time": self.now, "warning": warning, **fields})
+                case FeelPulse(numbers):
+                    answers += [PulseFelt(number) for number in numbers if number not in self.frozen]
+                case Send(numbers, messages.Probe()):
+                    heard = (number for number in numbers if number not in self.silent)
+                    answers += [Heard(n, messages.Doing(self.does.get(n, messages.EXCUSED))) for n in heard]
                 case Send(numbers, message):
                     self.sent.append((list(numbers), message))
                     answers += self._answers([number for number in numbers if number not in self.deaf], message)

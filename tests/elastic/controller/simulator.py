@@ -12,7 +12,17 @@ from random import Random
 from tests.elastic.controller.chaos import SLOTS, Chaos, plan_of
 from tests.elastic.controller.model_workers import Group, LoopWorker, RestartWorker
 from tests.elastic.controller.referee import Referee
-from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
+from waypost.elastic.controller.events import (
+    End,
+    FeelPulse,
+    Heard,
+    KillWorker,
+    LaunchWorker,
+    Log,
+    Lost,
+    PulseFelt,
+    Send,
+)
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP
@@ -66,6 +76,7 @@ class World:
         self.nodes, self.pending, self._node_numbers = {}, {}, count()
         self.node_slots, self._slowness = self.rng.choice([1, 2, 3, 6]), self.rng.choice([0.002, 0.02, 0.15])
         self._queue, self._order, self._arrivals, self._batch, self._transcript = [], count(), {}, [], []
+        self._due = None
         self._batches = self.rng.random() < 0.5
         for _ in range(SLOTS // self.node_slots):
             self.after(self.rng.choice([0, 0, 0, 5]), self.add_node, self.node_slots)
@@ -105,13 +116,13 @@ class World:
     def _arrive(self, event):
         self.note(event)
         self._batch.append(event)
-        if not self._batches:
+        if not self._batches or type(event) is PulseFelt:
             self._handle()
         elif len(self._batch) == 1:
             self.after(self._slowness, self._handle)
 
     def _tick(self):
-        beating = [worker for worker in self.workers.values() if worker.alive and not worker.frozen]
+        beating = [worker for worker in self.workers.values() if worker.alive and not worker.is_mute]
         self._batch += [Heard(w.number, w.beat()) for w in beating]
         self._handle()
         self.after(TICK_SECONDS, self._tick)
@@ -126,6 +137,18 @@ class World:
             self.referee.sees(action)
             if self.end is None:
                 self._do(action)
+        if self._due != self.controller.due < self.now + TICK_SECONDS:
+            self._due = self.controller.due
+            heappush(self._queue, (self._due, next(self._order), self._wake, (self._due,)))
+
+    def _wake(self, due):
+        if due == self._due:
+            self._due = None
+            self._handle()
+
+    def feel_pulse(self, worker):
+        if worker.alive and not worker.frozen:
+            self.after(self.rng.random() * 0.03, self._arrive, PulseFelt(worker.number))
 
     def _do(self, action):
         match action:
@@ -137,6 +160,9 @@ class World:
                     split_form(message) if type(message) is messages.Form else zip(numbers, repeat(message))
                 ):
                     self._post(("to", number), self.workers[number].take, part)
+            case FeelPulse(numbers):
+                for number in numbers:
+                    self.feel_pulse(self.workers[number])
             case LaunchWorker(number, avoid):
                 self.pending[number] = avoid
                 self._place()

@@ -16,6 +16,7 @@ def test_every_schedule_keeps_the_invariants_and_ends(first):
     seen = Counter(name for world in worlds for name in (*world.chaos.done, *world.referee.kinds, outcome_of(world)))
     assert {*ROUGH, *GENTLE, *MOMENTS, *LOOP_MOMENTS, "stop"} <= set(seen)
     assert {"rolled back", "frozen", "hung", "group stuck", "replica differs", "save failed", "waiting"} <= set(seen)
+    assert seen["worker late"] > 10 and seen["worker back"]
     assert seen["finished"] > 400 and seen["failed"] and seen["stopped"]
 
 

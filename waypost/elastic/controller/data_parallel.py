@@ -3,6 +3,7 @@
 from typing import Any
 
 from waypost.elastic.controller.commit import StepCommitter
+from waypost.elastic.controller.lateness import LateWorkers
 from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol import messages
@@ -12,8 +13,16 @@ class DataParallelMode(Mode):
     def __init__(self, components: Components) -> None:
         super().__init__(components)
         self._committer = StepCommitter(components)
+        self._late = LateWorkers(self._state, self._pool)
+
+    def review_lateness(self) -> float:
+        return self._late.review()
+
+    def on_pulse(self, worker: Worker) -> None:
+        self._late.on_pulse(worker)
 
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
+        self._late.on_message(worker, ready)
         if ready.inventory is not None:
             self._state.end(error="only some of the workers have called job.pipeline()")
         elif worker.state is WorkerState.RESTORING and ready.holds is not None:
@@ -24,10 +33,14 @@ class DataParallelMode(Mode):
             worker.evict_reason = "it has left its loop without the job's state"
 
     def on_message(self, worker: Worker, message: messages.FromWorker) -> None:
+        self._late.on_message(worker, message)
         if isinstance(message, messages.Vote):
             self._committer.on_vote(worker, message)
         elif isinstance(message, messages.Joined):
             worker.entered = self._state.generations
+
+    def prepare(self) -> None:
+        self._late.recall()
 
     def advance(self) -> None:
         state, holders = self._state, self._state.holders()

@@ -19,6 +19,12 @@ class Lost(NamedTuple):
     fatal: bool = False  # it could not be started at all
 
 
+class PulseFelt(NamedTuple):
+    """The answer to `FeelPulse`: the worker's process runs, though a call may hold its GIL."""
+
+    worker: int
+
+
 class Draining(NamedTuple):
     """Ray or the user is taking this node away."""
 
@@ -58,7 +64,7 @@ class RootWriteFailed(NamedTuple):
     """The driver could not write to the root. Only a worker's save can tell whether that matters."""
 
 
-Event = Heard | Lost | Draining | Undrain | SaveRequested | Scale | Stop | RootTakenOver | RootWriteFailed
+Event = Heard | Lost | PulseFelt | Draining | Undrain | SaveRequested | Scale | Stop | RootTakenOver | RootWriteFailed
 
 
 class LaunchWorker(NamedTuple):
@@ -74,6 +80,10 @@ class SetAside(NamedTuple):
     """The worker will never train, and lives on only so that no other is given its GPU."""
 
     worker: int
+
+
+class FeelPulse(NamedTuple):
+    workers: Sequence[int]
 
 
 class Send(NamedTuple):
@@ -99,4 +109,4 @@ class End(NamedTuple):
     stopped: bool = False  # the job was asked to stop
 
 
-Action = LaunchWorker | KillWorker | SetAside | Send | Log | SaveAnswered | End
+Action = LaunchWorker | KillWorker | SetAside | FeelPulse | Send | Log | SaveAnswered | End

@@ -1,6 +1,7 @@
 """The controller's state machine: what each event means, whatever the job's mode."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
 from waypost.elastic.controller import events, watchdog
@@ -40,7 +41,7 @@ def _choose_mode(components: Components, first: messages.Ready) -> Mode:
 
 
 class Controller:
-    """Makes all of a job's decisions. Call `handle` with each batch of events, and every `TICK_SECONDS` at least."""
+    """Makes all of a job's decisions. Call `handle` with each batch of events, by `due`, and every `TICK_SECONDS`."""
 
     def __init__(self, policy: JobPolicy, now: float) -> None:
         self.state = state = ControllerState(policy, now)
@@ -53,6 +54,7 @@ class Controller:
         self._mode: Mode = UndecidedMode(self._components)
         if isinstance(self._pool, ReplicaPool):
             self._mode = ShardedMode(self._components, self._pool)
+        self.due = inf
         self._has_mode = False  # whether any worker has been ready, and so has shown that the function has a loop
 
     def handle(self, batch: Iterable[events.Event], now: float) -> list[events.Action]:
@@ -72,6 +74,7 @@ class Controller:
         if not state.ended and (ticks or has_changed):
             state.changes = 0
             self._reconcile()
+        self.due = inf if state.ended else self._mode.review_lateness()
         actions, state.actions = state.actions, []
         return actions
 
@@ -112,6 +115,8 @@ class Controller:
                 loud = worker.state is not WorkerState.PENDING and not worker.evict_reason
                 state.log_about(worker, "worker lost", f"{worker} is lost: {why}" if loud else "", why=why)
                 self._on_lost(worker, f"{worker} is lost: {why}")
+            case events.PulseFelt(number) if number in state.workers:
+                self._mode.on_pulse(state.workers[number])
             case events.Draining(node) if node not in state.draining:
                 self._pool.drain(node)
             case events.Undrain(node):
@@ -136,7 +141,7 @@ class Controller:
         match message:
             case _ if worker.state is WorkerState.SET_ASIDE:
                 pass
-            case messages.Vote() | messages.Restored():
+            case messages.Vote() | messages.Doing() | messages.Restored():
                 self._mode.on_message(worker, message)
             case messages.Beat():
                 if (message.progress, message.collectives) != (worker.beat.progress, worker.beat.collectives):

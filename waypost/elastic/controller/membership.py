@@ -100,7 +100,7 @@ class WorkerPool:
         spare = WorkerState.READY
         able.sort(key=lambda w: (w.slow, w.state is spare, not state.is_holder(w), w.joined is None, w.number))
         able = self._with_local_zeros(able)
-        return [] if state.stopping else able[: state.policy.size_for(len(able), state.least, state.most)]
+        return [] if state.stopping else able[: state.policy.size_for(len(able), state.least_for_now, state.most)]
 
     def _is_able(self, worker: Worker) -> bool:
         state = self._state
@@ -148,9 +148,7 @@ class WorkerPool:
         break_even = worker.break_even_seconds
         brief = BRIEF_SECONDS if break_even is None else max(break_even, _LEAST_BRIEF_SECONDS)
         if worker.joined is not None and now - worker.joined < min(brief, BRIEF_SECONDS):
-            self._brief_stays = [*(at for at in self._brief_stays[-16:] if now - at < NODE_MEMORY_SECONDS), now]
-            if (excess := len(self._brief_stays) - _FREE_BRIEF_STAYS) > 0:
-                self._grow_from = now + min(2.0 ** (excess - 1), _MAX_BACKOFF_SECONDS)
+            self.note_brief_stay()
         if not worker.node:
             return
         faults = [fault for fault in self._faults.get(worker.node, ()) if now - fault[0] < NODE_MEMORY_SECONDS]
@@ -163,6 +161,13 @@ class WorkerPool:
             self.excluded[worker.node] = now + NODE_MEMORY_SECONDS
             host = worker.hello and worker.hello.host
             state.log("node excluded", f"{host} has failed {len(faults)} times, and is kept out", node=worker.node)
+
+    def note_brief_stay(self) -> None:
+        """A worker was lost or late soon after it joined. If that keeps happening, the next must wait to join."""
+        now = self._state.now
+        self._brief_stays = [*(at for at in self._brief_stays[-16:] if now - at < NODE_MEMORY_SECONDS), now]
+        if (excess := len(self._brief_stays) - _FREE_BRIEF_STAYS) > 0:
+            self._grow_from = now + min(2.0 ** (excess - 1), _MAX_BACKOFF_SECONDS)
 
     def retry_later(self, worker: Worker, why: str) -> None:
         """Replace a worker that cannot start only after a pause, since the next may be put on the same node."""

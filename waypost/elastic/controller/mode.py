@@ -1,5 +1,6 @@
 """The interface for everything that the controller does differently for each kind of job."""
 
+from math import inf
 from typing import Any, NamedTuple
 
 from waypost.elastic.controller import watchdog
@@ -44,6 +45,13 @@ class Mode:
     def is_stale(self, worker: Worker, ready: messages.Ready) -> bool:
         """Whether `ready` has crossed an order that the worker will answer with another."""
         return False
+
+    def review_lateness(self) -> float:
+        """Called after every batch of events. Returns when it must be called again, if that is before the next tick."""
+        return inf
+
+    def on_pulse(self, worker: Worker) -> None:
+        """The worker's pulse has been felt."""
 
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
         """Record what a worker has to offer. `worker.state` is still the one that it is leaving."""

@@ -1,7 +1,7 @@
 """When the job's state is saved to the root, which worker writes it, and what a failed save leads to."""
 
 from waypost.elastic.controller.events import SaveAnswered
-from waypost.elastic.controller.state import ControllerState, Worker
+from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
 from waypost.elastic.protocol.messages import Save, Saved
 
 # Without `save_every`, saves are at least this far apart, and take at most a tenth of the time.
@@ -44,7 +44,7 @@ class SaveTracker:
         if self._asked is None:
             due = state.now >= self._next if self._streak else self.is_in_doubt
         else:
-            due = self._asked[0].number not in state.workers
+            due = self._is_away(self._asked[0])
         if policy.save_every:
             due = due or state.step % policy.save_every == 0
         else:
@@ -82,7 +82,7 @@ class SaveTracker:
         """Whether it is time for another try at saving the present step."""
         state = self._state
         failures = self._failures if self._failed_step == state.step else 0
-        if self._asked and self._asked[0].number in state.workers and self._asked[1] == state.step:
+        if self._asked and not self._is_away(self._asked[0]) and self._asked[1] == state.step:
             if (seconds := state.now - self._asked_at) > max(state.policy.idle_timeout, state.policy.wait_timeout):
                 state.end(error=f"{self._asked[0]} has not saved step {state.step} in {seconds:.0f} s")
             return False
@@ -135,7 +135,12 @@ class SaveTracker:
         state.note_health(report.step, report.facts.get("healthy", True))
         return True
 
+    def _is_away(self, writer: Worker) -> bool:
+        return writer.number not in self._state.workers or writer.state is WorkerState.LATE
+
     def _failed(self, worker: Worker, report: Saved, is_last: bool) -> None:
+        if worker.lateness and worker is not self._writer:  # another has saved in its place, and so has fenced it
+            return
         warning = f"the save of step {report.step} failed: {report.error}"
         self._state.log("save failed", warning, step=report.step, worker=worker.number, error=report.error)
         if report.is_hopeless and not self.successes:

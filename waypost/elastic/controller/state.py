@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from waypost.elastic.controller.events import Action, End, KillWorker, Log, Send
 from waypost.elastic.protocol.config import JobPolicy
@@ -24,9 +24,20 @@ class WorkerState(Enum):
     RESTORING = "restoring"
     MEMBER = "member"
     LEAVING = "leaving"  # its generation is over, and it has yet to send `Ready`
+    LATE = "late"  # the same, but the others go on without it
     RELEASED = "released"  # in the code after the loop
     RETURNED = "returned"
     SET_ASIDE = "set aside"  # it holds a GPU that does not work
+
+
+class Lateness(NamedTuple):
+    """How and where a worker was late."""
+
+    kind: str
+    step: int
+    rank: int | None
+    held_from: float  # when the others began to wait for it
+    is_habit: bool  # it has been late before, and has not kept up for long since
 
 
 @dataclass(eq=False)
@@ -48,6 +59,7 @@ class Worker:
     evict_reason: str = ""  # why it must leave the job; if set, it never trains again
     has_failed: bool = False  # its function has raised, and it stays only until its replica is safe
     slow: bool = False  # it is a straggler that is to be swapped for a spare
+    lateness: Lateness | None = None  # of the last time that the others went on without it
     joined: float | None = None  # when it first became a member
     entered: int = 0  # the last generation in which it got as far as its loop
     place: Place = (0, 0, 0)  # how far it is known to have come in its loop
@@ -141,6 +153,12 @@ class ControllerState:
         self.actions: list[Action] = []
 
     @property
+    def least_for_now(self) -> int:
+        """The minimum less the late workers, which are expected back too soon for the job to save and wait."""
+        late = {partner for worker in self.workers_in(WorkerState.LATE) for partner in worker.partners}
+        return max(self.least - len(late), 1)
+
+    @property
     def unsaved_steps(self) -> int:
         return max(self.step - (self.durable or 0), 0)
 
@@ -163,7 +181,8 @@ class ControllerState:
         return [] if self.stopping else [w for w in self.workers_in(WorkerState.READY) if not w.evict_reason]
 
     def holders(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if self.is_holder(worker)]
+        """The workers that have the state of the present step, but for late ones, which cannot be asked for it."""
+        return [w for w in self.workers.values() if self.is_holder(w) and w.state is not WorkerState.LATE]
 
     def is_holder(self, worker: Worker) -> bool:
         """Whether `worker` has the state of the present step."""
@@ -192,7 +211,10 @@ class ControllerState:
 
     def log_about(self, worker: Worker, kind: str, warning: str = "", **fields: Any) -> None:
         pid = worker.hello and worker.hello.pid
-        self.log(kind, warning, worker=worker.number, rank=self.rank_of(worker), node=worker.node, pid=pid, **fields)
+        who = {"worker": worker.number, "rank": self.rank_of(worker), "node": worker.node, "pid": pid}
+        if worker.state is WorkerState.LATE and worker.lateness:  # it is still where the others left it
+            who |= {"step": worker.lateness.step, "rank": worker.lateness.rank}
+        self.log(kind, warning, **who | fields)
 
     def register(self, worker: Worker, hello: Hello) -> None:
         worker.hello = hello

@@ -91,7 +91,7 @@ def find_hangs(state: ControllerState) -> list[Diagnosis]:
             worker.progressed_at = state.now
         else:
             diagnoses += overdue(state, [worker], report=worker.state is WorkerState.LEAVING)
-    return diagnoses + _hung_members(state)
+    return diagnoses + overdue(state, state.workers_in(WorkerState.LATE), report=False) + _hung_members(state)
 
 
 def members_to_examine(state: ControllerState) -> list[Worker]:

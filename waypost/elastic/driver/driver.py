@@ -283,7 +283,7 @@ class _Driver:
             if now - pinged >= _PING_SECONDS:
                 pinged = now
                 self.server.send(self.server.workers, messages.Ping())
-            batch, questions = self.server.poll(TICK_SECONDS / 2)
+            batch, questions = self.server.poll(min(self.controller.due - now, TICK_SECONDS / 2))
             now, polled = now + min(monotonic() - polled, _MAX_GAP_SECONDS), monotonic()
             for event in batch:
                 message = event.message if isinstance(event, events.Heard) else None
@@ -322,6 +322,8 @@ class _Driver:
                     # Stop relaying, so that a `Share` reaches every member before the `Revoke`, or none.
                     self.relay = None
                     self.stores.revoke()
+            case events.FeelPulse(workers):
+                self.server.feel_pulses(workers)
             case events.LaunchWorker(worker, avoid):
                 self.launched[worker] = None
                 self.actors.launch(worker, avoid)

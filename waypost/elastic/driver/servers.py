@@ -10,8 +10,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from waypost.elastic.controller.events import Event, Heard, Lost
-from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Answer, FromWorker, Hello, Lifeline, Question, ToWorker
+from waypost.elastic.controller.events import Event, Heard, Lost, PulseFelt
+from waypost.elastic.protocol.messages import (
+    MAX_MESSAGE_BYTES,
+    Answer,
+    FromWorker,
+    Hello,
+    Lifeline,
+    Pulse,
+    Question,
+    ToWorker,
+)
 from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.descriptors import listen
 from waypost.runtime.sockets import MALFORMED, Listener, framed, receive, send, shut_down
@@ -20,7 +29,7 @@ _HANDSHAKE_SECONDS = 60.0
 _MAX_HANDSHAKES = 256
 _LAST_READS = 8
 _ENDED = "its process has ended"
-_NewConnection = tuple[Hello | Lifeline, socket.socket]
+_NewConnection = tuple[Hello | Lifeline | Pulse, socket.socket]
 
 
 class Asked(NamedTuple):
@@ -47,12 +56,13 @@ class ControlServer:
     """Turns what arrives on the connections into events for the controller, and never blocks on a connection.
 
     Each worker has a channel for messages, and a lifeline: a second connection that carries nothing and only tells
-    each end when the other is gone.
+    each end when the other is gone. A loop's worker has a third, for its pulse.
     """
 
     def __init__(self, address: str, secret: bytes) -> None:
         self._selector, self._channels = selectors.DefaultSelector(), dict[int, _Channel]()
         self._lifelines: dict[int, socket.socket] = {}
+        self._pulses: dict[int, socket.socket] = {}
         # Filled by other threads. It stays short, since each posts only a few items for each worker.
         self._posted: SimpleQueue[Event | Asked | _NewConnection] = SimpleQueue()
         self._wake_reader, self._wake_writer = socket.socketpair()
@@ -74,6 +84,8 @@ class ControlServer:
         for key, mask in self._selector.select(seconds):
             if key.data is None:
                 self._wake_reader.recv(4096)
+            elif isinstance(key.data, Pulse):
+                self._read_pulse(key.data.worker, events)
             elif isinstance(key.data, int):
                 self._on_lifeline_end(key.data, events)
             else:
@@ -89,6 +101,8 @@ class ControlServer:
                     self._add_channel(hello, connection, events)
                 case (Lifeline(worker), socket.socket() as connection):
                     self._add_lifeline(worker, connection)
+                case (Pulse() as pulse, socket.socket() as connection):
+                    self._add_pulse(pulse, connection)
                 case event:
                     events.append(event)
         return events, questions
@@ -100,12 +114,19 @@ class ControlServer:
                 channel.unsent += data
                 self._flush(channel)
 
+    def feel_pulses(self, workers: Iterable[int]) -> None:
+        """Each of them whose process runs will answer with a `PulseFelt`."""
+        for worker in workers:
+            with suppress(KeyError, OSError):
+                self._pulses[worker].send(b"\0")
+
     @property
     def workers(self) -> list[int]:
         return list(self._channels)
 
     def drop(self, worker: int) -> None:
         """Disconnect a worker. The worker exits when its channel ends, and is killed when its lifeline does."""
+        self._drop_pulse(worker)
         if (lifeline := self._lifelines.pop(worker, None)) is not None:
             self._selector.unregister(lifeline)
             _disconnect(lifeline)
@@ -114,7 +135,7 @@ class ControlServer:
             _disconnect(channel.connection)
 
     def close(self) -> None:
-        for worker in [*self._channels, *self._lifelines]:
+        for worker in [*self._channels, *self._lifelines, *self._pulses]:
             self.drop(worker)
         self._listener.close()
         while not self._posted.empty():
@@ -140,6 +161,25 @@ class ControlServer:
         if worker in self._channels:
             events.append(Lost(worker, _ENDED))
         self.drop(worker)
+
+    def _add_pulse(self, pulse: Pulse, connection: socket.socket) -> None:
+        if self._pulses.setdefault(pulse.worker, connection) is not connection:
+            connection.close()
+            return
+        connection.setblocking(False)
+        self._selector.register(connection, selectors.EVENT_READ, pulse)
+
+    def _read_pulse(self, worker: int, events: list[Event]) -> None:
+        with suppress(KeyError, OSError):
+            if self._pulses[worker].recv(1 << 16):
+                events.append(PulseFelt(worker))
+                return
+        self._drop_pulse(worker)
+
+    def _drop_pulse(self, worker: int) -> None:
+        if (connection := self._pulses.pop(worker, None)) is not None:
+            self._selector.unregister(connection)
+            _disconnect(connection)
 
     def _add_channel(self, hello: Hello, connection: socket.socket, events: list[Event]) -> None:
         if hello.worker in self._channels:
@@ -186,8 +226,8 @@ class ControlServer:
 
     def _read_first(self, connection: socket.socket) -> None:
         """Read the message that says what a new connection is for, and hand both to the polling thread."""
-        first = msgspec.msgpack.decode(receive(connection, 1 << 16), type=Hello | Lifeline | Question)
-        self.post((first, connection) if isinstance(first, Hello | Lifeline) else Asked(first, connection))
+        first = msgspec.msgpack.decode(receive(connection, 1 << 16), type=Hello | Lifeline | Pulse | Question)
+        self.post((first, connection) if isinstance(first, Hello | Lifeline | Pulse) else Asked(first, connection))
 
 
 def _disconnect(connection: socket.socket) -> None:

@@ -26,6 +26,9 @@ RENDEZVOUS, HEAL, REDUCE, COMMIT = "rendezvous", "heal", "reduce", "commit"
 PIPELINE, MEETING = "pipeline", "meeting"
 WAITING_PHASES = RENDEZVOUS, HEAL, REDUCE, COMMIT, PIPELINE, MEETING
 
+# What a worker answers to a probe. It is `EXCUSED` in all work that may rightly take long on one worker alone.
+WAITING, COMPUTING, EXCUSED = "waiting", "computing", "excused"
+
 # The purposes of a generation: to train, only to pass the state to other workers, only to save the state, or for a
 # pipeline's stages to save and then stay together for the code after their loop.
 TRAIN, HAND_OVER, SAVE_ONLY, FINISH = "train", "hand over", "secure", "finish"
@@ -51,6 +54,18 @@ class Lifeline(_Message, frozen=True):
     """The first message on a worker's second connection, whose end makes the kernel kill the worker."""
 
     worker: int
+
+
+class Pulse(_Message, frozen=True):
+    """The first message on the connection by which a loop's worker shows that its process runs."""
+
+    worker: int
+
+
+class Doing(_Message, frozen=True):
+    """The answer to a `Probe`."""
+
+    what: str
 
 
 class Beat(_Message, frozen=True):
@@ -173,6 +188,7 @@ class Share(_Message, frozen=True):
 
 FromWorker = (
     Beat
+    | Doing
     | Ready
     | Joined
     | Vote
@@ -308,6 +324,10 @@ class Leave(_Message, frozen=True):
     """The job is over: return the function's value to Ray."""
 
 
+class Probe(_Message, frozen=True):
+    """A step is overdue: say at once what the worker is `Doing`."""
+
+
 class Ping(_Message, frozen=True):
     """Shows the workers that the driver is alive."""
 
@@ -327,6 +347,7 @@ ToWorker = (
     | Release
     | Leave
     | Ping
+    | Probe
     | Share
     | gathers.Reply
 )

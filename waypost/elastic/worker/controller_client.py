@@ -15,9 +15,11 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 
+from waypost.checkpoint.torch_compat.compiling import is_compiling
 from waypost.elastic.protocol import gathers, messages
-from waypost.elastic.protocol.config import WorkerConfig
+from waypost.elastic.protocol.config import LOOP, WorkerConfig
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Disband, Failed, Pause, Revoke, Signal, ToWorker
+from waypost.elastic.worker.pulse import start_pulse
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
 from waypost.runtime.deadlines import BackgroundCall, start_daemon
@@ -81,6 +83,7 @@ class ControllerClient:
         self.config, self.number, self.address = config, number, address
         self.phase, self.progress = messages.SETUP, 0
         self.is_patient = False  # true inside `job.patient()`, which may span several phases
+        self._is_past_commit = False  # a step was committed, and the worker has not left its block yet
         self.revoked = 0  # the newest generation that is over
         self.is_save_wanted = False  # from a `SaveNext` until a snapshot has been made a save
         # The sharded replica that this worker is in, if any, and the newest that the controller has ended.
@@ -107,6 +110,8 @@ class ControllerClient:
         self._silence = max(6 * timeout, _MIN_SILENCE_SECONDS)
         try:
             self._socket = open_connection(config.controller, config.secret, _CONNECT_SECONDS)
+            if config.policy.mode == LOOP:
+                start_pulse(config, number, _CONNECT_SECONDS)
         except (OSError, PeerError) as error:
             host, port = config.controller
             raise PeerError(f"{address} cannot reach the driver at {host}:{port}: {error}") from None
@@ -144,6 +149,7 @@ class ControllerClient:
 
     def enter(self, phase: str) -> None:
         self.phase = messages.PATIENT if self.is_patient and phase not in messages.WAITING_PHASES else phase
+        self._is_past_commit &= phase != messages.BETWEEN_STEPS
         self.progress += 1
 
     def tell_place(self) -> None:
@@ -235,6 +241,10 @@ class ControllerClient:
     def _handle(self, message: ToWorker) -> None:
         if isinstance(message, messages.Ping):
             return
+        if isinstance(message, messages.Probe):
+            self.send(messages.Doing(self._doing()))
+            return
+        self._is_past_commit |= isinstance(message, messages.Commit)
         if isinstance(message, Disband):
             # First, so that the training thread knows why it is woken.
             self.on_signal(message)
@@ -274,10 +284,20 @@ class ControllerClient:
         # A rank that has left a call out waits for its partners in the next step, and never gets as far as a vote.
         if stack and self.replica:
             self.tell_place()
+        self.send(messages.Beat(self._reported_phase(), self.progress, stack=stack, **self.heartbeat_fields()))
+
+    def _reported_phase(self) -> str:
         # Report a wait as one, or the watchdog would blame a worker that synchronizes behind a peer that hangs.
         is_waiting = self.waits_for_peers and self.phase in (messages.FIRST_STEP, messages.STEP)
-        phase = messages.REDUCE if is_waiting else self.phase
-        self.send(messages.Beat(phase, self.progress, stack=stack, **self.heartbeat_fields()))
+        return messages.REDUCE if is_waiting else self.phase
+
+    def _doing(self) -> str:
+        """Only a step's own work is `COMPUTING`. After the commit, even the block may hold an evaluation."""
+        phase = self._reported_phase()
+        if phase in messages.WAITING_PHASES and phase != messages.MEETING:
+            return messages.WAITING
+        is_own_work = phase == messages.STEP and not self._is_past_commit and not is_compiling()
+        return messages.COMPUTING if is_own_work else messages.EXCUSED
 
     def _trainer_frames(self) -> list[tuple[CodeType, int]]:
         frame = sys._current_frames().get(self._trainer)

@@ -93,6 +93,7 @@ class ShardedMode(DataParallelMode):
         return hangs.find_hangs(state)
 
     def prepare(self) -> None:
+        super().prepare()
         state, replicas = self._state, self._replicas
         if self._released or (state.stopping and not self._has_steps_to_save()):
             return
@@ -172,7 +173,7 @@ class ShardedMode(DataParallelMode):
     def _is_short(self) -> bool:
         """Whether the job could not train even if all its workers were in replicas and had the state."""
         state = self._state
-        return bool(state.stopping) or not state.policy.size_for(len(self._staying()), state.least, state.most)
+        return bool(state.stopping) or not state.policy.size_for(len(self._staying()), state.least_for_now, state.most)
 
     def _staying(self) -> list[Worker]:
         return [worker for worker in self._replica_pool.usable() if not (worker.replica and worker.replica.is_leaving)]

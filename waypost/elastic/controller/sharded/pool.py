@@ -34,7 +34,7 @@ class ReplicaPool(WorkerPool):
             is_spare = first.state is WorkerState.READY
             return first.slow, is_spare, -self.replicas.held(replica), not replica.has_joined, _eldest(replica)
 
-        count = 0 if state.stopping else state.policy.size_for(len(able) * size, state.least, state.most)
+        count = 0 if state.stopping else state.policy.size_for(len(able) * size, state.least_for_now, state.most)
         return workers_of(sorted(able, key=merit))[:count]
 
     def assemble_loose(self, attempt: int) -> None:
