@@ -38,7 +38,7 @@ from scripts.benchmarks.elastic_trace import (
 )
 from scripts.benchmarks.measure import CORES, judge, show
 from waypost.elastic.driver import registry
-from waypost.elastic.protocol.config import JobPolicy
+from waypost.elastic.driver.event_log import parse_events
 from waypost.elastic.protocol.messages import AskScale, AskStatus
 from waypost.runtime.ray_connection import without_api_server
 
@@ -47,7 +47,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _FROZEN_LIMIT_SECONDS = 20
 _FAILURE_SECONDS, _CALM_SECONDS = 20, 15
 _ROUNDS_IN_A_JOB = 3
-_USUAL_STEPS = 5
+_USUAL_STEPS, _BUSY_STEPS = 5, 1000
 SYSTEMS = ("waypost", "torchft", "torchrun", "Ray Train")
 _folders = count()
 
@@ -191,16 +191,38 @@ def _longest_gap(running: Running, since: float, last: Mark) -> float:
 
 
 def frozen(folder: Path, repeats: int, systems: Sequence[str]) -> None:
-    """SIGSTOP of one of three workers between steps, once, to the next step."""
-    timeouts = {"waypost": JobPolicy.heartbeat_timeout, "waypost, 0.5 s timeout": 0.5}
-    for program in (*timeouts, *(system for system in systems if system != "waypost")):
+    """SIGSTOP of one of three workers between steps, to the next step. waypost's victim then wakes and rejoins."""
+    recoveries = []
+    with closing(_for_each_round("waypost", folder, repeats)) as jobs:
+        for running in jobs:
+            recoveries.append(running.recover_from(FREEZE))
+            os.kill(next(mark.pid for mark in reversed(running.marks) if mark.is_fault), signal.SIGCONT)
+    ours = _report("waypost", recoveries)
+    judge("waypost, to the next step", ours.seconds, "s", 0.3)
+    judge("waypost's steps lost", ours.steps_lost, "", 0)
+    for program in (system for system in systems if system != "waypost"):
         with _start(program, folder) as running:
             seconds, lost = running.recover_from(FREEZE, _FROZEN_LIMIT_SECONDS)
-        if seconds == inf and program not in timeouts:
+        if seconds == inf:
             show(f"{program}: no step in", _FROZEN_LIMIT_SECONDS, "s")
         else:
-            limit = timeouts[program] + 0.5 if program in timeouts else None
-            judge(f"{program}, {lost} steps lost", seconds, "s", limit)
+            show(f"{program}, once, {lost} steps lost", seconds, "s")
+
+
+def busy(folder: Path, repeats: int, systems: Sequence[str]) -> None:
+    """1,000 steps of three healthy workers, while two other processes spin for each core."""
+    with ExitStack() as stack:
+        running = stack.enter_context(_start("waypost", folder))
+        running.settle(WORKERS)
+        for _ in range(2 * CORES):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(spinner.kill)
+        first, began = running.marks[-1].done, time.monotonic()
+        running.until(lambda: running.marks[-1].done >= first + _BUSY_STEPS)
+        show("a step", (time.monotonic() - began) / _BUSY_STEPS, "s")
+        log = Path(registry.ask(running.folder.name, AskStatus(), 60)["event_log"])
+        late = [event for event in parse_events(log.read_bytes()) if event["event"] == "worker late"]
+    judge("workers set aside", len(late), "", 0)
 
 
 def join(folder: Path, repeats: int, systems: Sequence[str]) -> None:
@@ -330,7 +352,7 @@ def _useful_rate(running: Running, start: float, stop: float, shrinks: bool) -> 
 
 PARTS = {
     part.__name__: part
-    for part in (kill, node, frozen, join, heal, restart, steady, sharded_kill, sharded_steady, goodput)
+    for part in (kill, node, frozen, busy, join, heal, restart, steady, sharded_kill, sharded_steady, goodput)
 }
 
 
@@ -349,7 +371,7 @@ def _isolate(arguments: list[str]) -> None:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark elastic", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    leaves_out = "node, frozen and join always run waypost; restart and the steady ones have their own"
+    leaves_out = "node, frozen, busy and join always run waypost; restart and the steady ones have their own"
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help=leaves_out)
     parser.add_argument("--repeats", type=int, default=3, help="faults of each cheap kind; the median is shown")
     options = parser.parse_args(arguments)

@@ -90,7 +90,6 @@ def _torchft(
 
 PROGRAMS = {
     "waypost": partial(_loop, workers=(WORKERS - 1, WORKERS)),
-    "waypost, 0.5 s timeout": partial(_loop, workers=(WORKERS - 1, WORKERS), heartbeat_timeout=0.5),
     "waypost with a spare": partial(_loop, workers=WORKERS - 1, spares=1),
     "torchft": _torchft,
     "torchft with a spare": partial(_torchft, spare=WORKERS - 1),

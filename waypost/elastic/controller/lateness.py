@@ -17,7 +17,7 @@ from waypost.elastic.protocol.messages import COMPUTING, EXCUSED, WAITING, Doing
 
 SILENT, _UNKNOWN = "silent", "unknown"
 # What a replica counts as: the first of these that holds for any of its workers.
-_PRECEDENCE = EXCUSED, SILENT, _UNKNOWN, COMPUTING, WAITING
+_PRECEDENCE = SILENT, EXCUSED, _UNKNOWN, COMPUTING, WAITING
 # How long a pulse may take, however cheap it is to go on. A busy machine needs tens of milliseconds to run a thread.
 LEAST_SILENT_SECONDS = 0.1
 # How long the others wait for one that still computes. It usually gets through, and a GPU's wait takes time to show.
