@@ -1,6 +1,7 @@
 """`run`, `status`, `scale` and `drain`, with workers that are forked in place of Ray's actors."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -135,6 +136,14 @@ def test_a_program_that_cannot_start_fails_at_once(project, arguments, message):
         (["run", "job.py:train", "--resource", "disk=much"], "amount of disk"),
         (["run", "job.py:train", "--name", "../up"], "a job's name"),
         (["run", "job.py:train", "--checkpoint-option", "kepe=2"], "did you mean 'keep'?"),
+        (["run", "job.py:train", "--env", "HUNTER2"], "--env number 1 is neither"),
+        (["run", "job.py:train", "--env", "A B=1"], "letters, digits"),
+        (["run", "job.py:train", "--working-dir", "nowhere"], "does not exist"),
+        (["run", "job.py:train", "--working-dir", ".", "--checkpoint", "."], "cannot be the working directory"),
+        (["run", "job.py:train", "--checkpoint", "runtime_resources/working_dir_files/_ray_pkg_0/run"], "Ray's copy"),
+        (["run", "job.py:train", "--resume-step", "5"], "needs checkpoint="),
+        (["run", "job.py:train", "--checkpoint", "root", "--resume-step", "last"], "must be a step"),
+        (["status", "--address", "ray://127.0.0.1:1"], "its dashboard's URL"),
         (["scale", "two"], "workers must be a number"),
         (["scale", "0"], "from 1 to"),
         (["status", "--timeout", "0"], "positive"),
@@ -148,13 +157,15 @@ def test_each_flag_reaches_run(project, monkeypatch):
     given = {}
     monkeypatch.setattr(driver, "run", lambda _, **options: given.update(options) or driver.Result(0, [], 0, Path()))
     numbers = ["spares", "save_every", "seed", "cpus", "gpus", "compare_every", "max_failures"]
-    numbers += ["max_rollback", "snapshot_every"]
+    numbers += ["max_rollback", "snapshot_every", "replica_size"]
     numbers += [f"{kind}_timeout" for kind in ("heartbeat", "hang", "idle", "wait", "unblock")]
     expected = {name: number for number, name in enumerate(numbers, 11)}
     expected |= {name: name for name in ("workers", "mode", "checkpoint", "placement", "address", "name", "events")}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in expected.items()]
     flags += ["--sizes=2,4", "--checkpoint-option=keep=5", "--resource=disk=0.5", "--deterministic", "--no-balance"]
+    flags += ["--resume-step=7", "--working-dir=.", "--env=A=b=c", "--env=PATH"]
     invoke("run", "job.py:train", *flags, "--recovery=stale, checkfree+")
+    expected |= {"resume_step": "7", "working_dir": ".", "env": {"A": "b=c", "PATH": os.environ["PATH"]}}
     expected |= {"recovery": ["stale", "checkfree+"]}
     expected |= {"sizes": [2, 4], "checkpoint_options": {"keep": 5}, "resources": {"disk": 0.5}}
     assert given == expected | {"deterministic": True, "balance": False}

@@ -31,6 +31,8 @@ class ObservedEngine(Protocol):
     state: Mapping[Any, Any]
     rank: int
     size: int
+    # The step of the root's newest finite checkpoint, as of the last restore.
+    root_step: int | None
 
     def wait(self) -> None: ...
 
@@ -57,6 +59,10 @@ class Observer:
 
     def paused(self, save: SaveHandle) -> None:
         """Called once the save for a pause has started."""
+
+    def wants_save(self, url: str) -> bool:
+        """Whether the snapshot that is about to be staged is to be a save. Called on rank 0, in the background."""
+        return False
 
     def started(self, engine: ObservedEngine, handle: SaveHandle) -> None:
         """Called when a save or snapshot has started, before the program's call returns."""

@@ -1,7 +1,7 @@
 """The `waypost` command (docs/commands.md). Only `demo` and `run` import torch, and only when they are run.
 
-`commands` registers every command. It, `conversion` and `jobs` parse arguments and set the exit status, with what
-`common` shares. `reports` builds the objects that `--json` prints, and `display` prints them for people.
+`commands` registers every command. It, `conversion`, `jobs` and `operating` parse arguments and set the exit status,
+with what `common` shares. `reports` builds the objects that `--json` prints, and `display` prints them for people.
 """
 
 import gc

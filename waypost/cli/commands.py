@@ -12,7 +12,7 @@ import typer
 
 import waypost
 from waypost.checkpoint.options import DEFAULT_FOLDER, seconds
-from waypost.cli import common, conversion, display, jobs, reports
+from waypost.cli import common, conversion, display, jobs, operating, reports
 from waypost.cli.common import AsJson, Step, Timeout, cleaning_up_on_signals, failing_in_one_line, print_report
 from waypost.cli.reports import Report
 from waypost.errors import UsageError
@@ -105,9 +105,12 @@ app.command()(conversion.diff)
 app.command()(conversion.convert)
 app.add_typer(conversion.spec_app, name="spec")
 app.command()(jobs.run)
-app.command()(jobs.status)
-app.command()(jobs.scale)
-app.command()(jobs.drain)
+app.command()(operating.status)
+app.command()(operating.scale)
+app.command()(operating.drain)
+app.command()(operating.undrain)
+app.command()(operating.save)
+app.command()(operating.stop)
 app.command()(jobs.report)
 
 

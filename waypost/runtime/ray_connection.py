@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from waypost.errors import JobError
+from waypost.errors import JobError, UsageError
 from waypost.runtime.deadlines import blocking_call, supervise
 from waypost.runtime.patching import environment, replaced
 
@@ -68,6 +68,20 @@ def ray_connection(
         ray.shutdown()
 
 
+def rays_copy_of(path: str) -> str | None:
+    """The folder in which Ray has unpacked a job's working directory, if `path` is in one."""
+    found = re.match(r"/.*/runtime_resources/working_dir_files/[^/]+", path)
+    return found[0] if found else None
+
+
+def check_outlasts_job(root: str) -> None:
+    if rays_copy_of(root):
+        raise UsageError(
+            f"{root} is in Ray's copy of the working directory, which each node has for itself and deletes after the "
+            "job; give the root as an absolute path that all nodes share, or as a URL"
+        )
+
+
 def probe_address(address: str, seconds: float) -> str:
     """Return why HOST:PORT takes no connection, or "" if it does or if the address has another form."""
     if found := re.fullmatch(r"(?:ray://)?(?!.*://)\[?(.+?)\]?:(\d+)", address):
@@ -89,11 +103,11 @@ def _init_ray(address: str, **options: Any) -> None:
     ray.init(address, logging_level=logging.ERROR, **options)
 
 
-def start_local_ray(serves_metrics: bool = False, **options: Any) -> None:
+def start_local_ray(serves_metrics: bool = False, has_runtime_env: bool = False, **options: Any) -> None:
     """Start a one-node Ray. Call this on a long-lived thread, since Ray's processes end with that thread."""
     from ray._private import ray_constants
 
-    agents = ["runtime_env"] if serves_metrics else list(_AGENTS_PORTS)
+    agents = ["dashboard"] * (not serves_metrics) + ["runtime_env"] * (not has_runtime_env)
     with (
         environment(_ENVIRONMENT | {_NICENESS: os.environ.get(_NICENESS, "0")}),
         # Stay on loopback. Ray's other processes read this from the environment, but this one has read it already.

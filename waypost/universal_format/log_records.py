@@ -9,7 +9,7 @@ checkpoints after the one that it returns to. The log records each of the two as
 import re
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, ErrorCode, FencedError
@@ -80,6 +80,8 @@ class Branch(Struct, frozen=True):
     parent: Order | None = None
     # False for a fresh start that the program did not ask for, but made by restoring nothing.
     asked: bool = True
+    # The last `resume_step` of an elastic job that the series was rolled back for, here or by an earlier branch.
+    request: str | UnsetType = UNSET
 
 
 class RunHistory(Struct, frozen=True):
@@ -102,6 +104,10 @@ class RunHistory(Struct, frozen=True):
     def fresh_start_was_requested(self) -> bool:
         """Whether the user has said that this series is to begin at step 0, whatever else the root holds."""
         return any(branch.asked and branch.parent is None and branch.series == self.series for branch in self.branches)
+
+    @property
+    def last_request(self) -> str | UnsetType:
+        return self.branches[-1].request if self.branches else UNSET
 
     def series_of(self, identity: Identity) -> str:
         if identity.run != self.run:

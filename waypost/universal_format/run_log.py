@@ -149,7 +149,7 @@ class EpochWriter(LogWriter):
                 return
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
 
-    def branch(self, counter: int, parent: Identity | None, *, asked: bool = True) -> RunHistory:
+    def branch(self, counter: int, parent: Identity | None, *, asked: bool = True, request: str = "") -> RunHistory:
         """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series."""
         for _ in range(log_records.MAX_RACES):
             run = read_run(self._storage)
@@ -160,7 +160,7 @@ class EpochWriter(LogWriter):
             if parent is not None:
                 known = [found.series for found in checkpoints if found.identity == parent]
                 series = known[0] if known else run.history.series_of(parent)
-                branch = Branch(begins, series, order_of(parent))
+                branch = Branch(begins, series, order_of(parent), request=request or run.history.last_request)
                 checkpoints = [_after_rollback(found, series, parent) for found in checkpoints]
             record = self._next_record(run)
             branches = (*record.branches, branch)[-log_records.REMEMBERED :]

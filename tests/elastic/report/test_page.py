@@ -69,7 +69,7 @@ def test_a_job_is_found_by_name_folder_or_log_and_its_runs_are_told_apart(tmp_pa
 
 @pytest.mark.parametrize(
     ("given", "asked"),
-    [("link/../link/", "root"), ("sftp://me:secret@host/run/?key=secret", "sftp://me@host/run")],
+    [("link/../link/", "root"), ("nostore://me:secret@host/run/?key=secret", "nostore://me@host/run")],
 )
 def test_a_root_gathers_the_runs_of_all_jobs_that_saved_to_it(tmp_path, monkeypatch, given, asked):
     def run(time, job, root, first, count):
@@ -123,7 +123,7 @@ def test_a_job_that_has_only_just_started_has_a_page(tmp_path):
         (["."], 1, "has no events.jsonl, and is the root of no job"),
         ([""], 2, "give a job's name"),
         (["runs/other"], 1, "the newest job is nightly"),
-        (["s3://bucket/run"], 1, "the root of no job"),
+        (["memory://bucket/run"], 1, "the root of no job"),
         (["weights"], 1, "holds no event"),
         (["nightly", "--run", 2], 1, "holds 1 run(s)"),
         (["nightly", "--metric", "los"], 1, "it has loss"),

@@ -72,6 +72,7 @@ class Engine:
         self.start: InitialSetup | None = start_of(state)
         if not trains or was_seen(session.root):
             self.start = first_seen(session.root, self.start)
+        self.root_step: int | None = None
         self._restores = self._claims = self._peeks = 0
         self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
         # The step of the last boundary.
@@ -143,6 +144,7 @@ class Engine:
         finally:
             self._saver.note_damaged(restore.choice.damaged)
         self.resume_from(restore.manifest, is_rollback=step is not None)
+        self.root_step = restore.choice.root_step
         is_whole_newest = step is None and restore.is_whole
         self._saver.after_restore(report, restore.manifest, restore.choice, is_whole_newest=is_whole_newest)
         for observer in self._observers:

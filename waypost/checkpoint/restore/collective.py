@@ -119,6 +119,8 @@ class Choice(Struct):
     history: RunHistory = RunHistory()
     # Whether the root has any checkpoint that the run could go on from.
     has_commits: bool = False
+    # The step of the newest of those that is finite and not known to be damaged.
+    root_step: int | None = None
 
     @classmethod
     def only(cls, candidate: Candidate, failed: Collection[CandidateKey]) -> "Choice":
@@ -168,6 +170,8 @@ def choose(
     skipped = [Skipped("a record of the log", why) for why in run.damage]
     damaged = [found.path for found in run.checkpoints if (found.path, True) in failed]
     choice = Choice(None, skipped, damaged, [], sorted(stale), history, has_commits=bool(run.current))
+    sound = [found for found in run.finite if not found.damaged and found.path not in damaged]
+    choice.root_step = sound[-1].step if sound else None
 
     # Each candidate with its sort key and, if it cannot be restored, the reason.
     options: list[tuple[run_listing.Standing, Candidate, str | None]] = []

@@ -63,7 +63,8 @@ class Saver:
         claimant = self._claimant = Claimant(coordinator, storage, token, may_repeat_step=not trains)
         buffers, memory = SharedBuffers(pool.warn_of_fallback), next(iter(cluster.staging), None)
         unchanged = self._unchanged = UnchangedTracker(storage, coordinator.rank, coordinator.size, buffers, memory)
-        stager = Stager(coordinator, pool, options, cluster.nodes, claimant, unchanged)
+        asking = [partial(observer.wants_save, storage.url) for observer in observers]
+        stager = Stager(coordinator, pool, options, cluster.nodes, claimant, unchanged, asking)
         self._finalizer = Finalizer(coordinator, cluster, storage.url, unchanged.stability, buffers)
         self._finalizer.health.begin(state() if trains else {}, storage)
         disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, options.local_keep)

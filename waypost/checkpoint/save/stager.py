@@ -1,6 +1,6 @@
 """The second stage: the ranks agree on who writes what, and each copies its share into a staging slot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import sqrt
@@ -71,7 +71,10 @@ class _PlanReply(Struct, array_like=True):
 
 
 class Stager:
-    """Remembers the layout from job to job. `nodes` has the number of each rank's node."""
+    """Remembers the layout from job to job. `nodes` has the number of each rank's node.
+
+    A snapshot becomes a save if any of `wants_save` returns True.
+    """
 
     def __init__(
         self,
@@ -81,9 +84,11 @@ class Stager:
         nodes: list[int],
         claims: Claimant,
         unchanged: UnchangedTracker,
+        wants_save: Sequence[Callable[[], bool]],
     ) -> None:
         self._coordinator, self._pool, self._options = coordinator, pool, options
         self._nodes, self._claims, self._unchanged = nodes, claims, unchanged
+        self._wants_save = wants_save
         self._signature: list[Any] | None = None
         self._catalog: list[CatalogItem] = []
         self._assignment: RankAssignment | None = None
@@ -208,6 +213,8 @@ class Stager:
 
     def _is_save_due(self, ranks: list[SaveTimings]) -> bool:
         """Whether a snapshot should go to the root. The first does, which also measures what a save costs."""
+        if any(wants() for wants in self._wants_save):
+            return True
         if self._options.mtbf is None or not all(rank.caught_up for rank in ranks):
             return False
         stall, durable = max(rank.stall_seconds for rank in ranks), max(rank.durable_seconds for rank in ranks)

@@ -1,5 +1,6 @@
 """`run`, and the loop that carries events to the controller and its actions to the world."""
 
+import dataclasses
 import logging
 import os
 import secrets
@@ -18,17 +19,21 @@ from msgspec.structs import replace
 
 from waypost.elastic.controller import events
 from waypost.elastic.controller.machine import TICK_SECONDS, Controller
-from waypost.elastic.driver import arguments, ray_adapter, registry
-from waypost.elastic.driver.event_log import EventLog, finite
+from waypost.elastic.driver import arguments, cluster_registry, ray_adapter, registry, resuming, runtime_env
+from waypost.elastic.driver.commands import Commands
+from waypost.elastic.driver.event_log import EventLog
 from waypost.elastic.driver.metrics import Metrics
 from waypost.elastic.driver.servers import ControlServer, RendezvousStores
+from waypost.elastic.driver.stored_log import StoredLog
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy, WorkerConfig
 from waypost.elastic.protocol.messages import ShareRelay, split_form
-from waypost.elastic.report.log_files import EVENTS_FILE, logged_root
-from waypost.errors import JobError, JobStoppedError, UsageError, WaypostError, some_of
+from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder, logged_root
+from waypost.errors import JobError, JobStoppedError, UsageError, WaypostError
 from waypost.recovery import Policy as Recovery
 from waypost.runtime.deadlines import supervise
+from waypost.runtime.patching import environment
+from waypost.runtime.ray_connection import check_outlasts_job
 from waypost.universal_format import run_log
 from waypost.universal_format.log_records import FencingToken, taken_over
 from waypost.universal_format.storage import LocalStorage, Storage, Url, location_of, open_storage, redirect
@@ -70,6 +75,7 @@ def run(
     replica_size: int | None = None,
     sizes: arguments.Sizes = None,
     checkpoint: Url | None = None,
+    resume_step: int | str | None = None,
     save_every: int | None = None,
     checkpoint_options: Mapping[str, Any] | None = None,
     recovery: str | Sequence[str] | None = None,
@@ -82,6 +88,8 @@ def run(
     resources: Mapping[str, float] | None = None,
     placement: str | None = None,
     address: str | None = None,
+    working_dir: Url | None = None,
+    env: Mapping[str, str] | None = None,
     name: str | None = None,
     events: Url | None = None,
     compare_every: int | None = JobPolicy.compare_every,
@@ -104,6 +112,8 @@ def run(
             `spares` and `sizes` still count workers.
         sizes: The valid world sizes, or a function that accepts one. By default all are valid.
         checkpoint: The root to save to and resume from. In restart mode it is only passed on, as `job.checkpoint`.
+        resume_step: Roll the root back to this step first. The same call again resumes the run that followed;
+            "500:2" goes back to step 500 a second time.
         save_every: Steps between a loop's saves. By default they are 10 s or more apart, and take a tenth at most.
         checkpoint_options: For a loop's `Checkpointer`: its retention (`keep` is 3), `timeout`, `eager`,
             `storage_options` and `single_writer`.
@@ -118,6 +128,8 @@ def run(
         placement: "pack" fills one node before the next, and is the default with `gpus` or `replica_size`; "spread"
             uses all in turn.
         address: The HOST:PORT of Ray's head, "auto" or "local". By default `$RAY_ADDRESS`, or else a local Ray.
+        working_dir: A folder, or an archive's path or URL, that Ray copies to the nodes for the workers to run in.
+        env: Environment variables for the workers.
         name: What `waypost status` and the other commands call the job. By default it is made from the time.
         events: A file to append the event log to, in place of the one in the job's folder.
         compare_every: Steps between comparisons of a loop's replicas; None for never.
@@ -164,10 +176,16 @@ def run(
     root, name = _root_of(checkpoint, options), registry.checked_name(name)
     address, log_path = arguments.address_of(address), arguments.log_path_of(events)
     function, secret = ray_adapter.pickled(train), secrets.token_bytes(32)
+    env = runtime_env.checked_env(env)
+    uploads = runtime_env.uploading(working_dir, [root, log_path, jobs_folder()])
     with ExitStack() as stack:
+        commands = stack.enter_context(closing(Commands(name)))
+        stack.enter_context(environment(runtime_env.store_variables(env)))
+        rollback = resuming.Rollback(resume_step, root, options)
+        policy = dataclasses.replace(policy, resume_step=rollback.step)
         folder = stack.enter_context(registry.claimed(name))
-        log = stack.enter_context(closing(EventLog(log_path or folder / EVENTS_FILE)))
-        local = stack.enter_context(ray_adapter.connected(address, needs))
+        log = stack.enter_context(closing(EventLog(log_path or folder / EVENTS_FILE, env)))
+        local = stack.enter_context(ray_adapter.connected(address, needs, uploads, bool(env)))
         log.listener = stack.enter_context(closing(Metrics())).add
         here = ray_adapter.node_address()
         server = stack.enter_context(closing(ControlServer(here, secret)))
@@ -178,20 +196,31 @@ def run(
         paths = [os.path.abspath(path) for path in sys.path]
         program = policy, function, server.address, secret, paths
         job = WorkerConfig(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")
+        job = dataclasses.replace(job, env=env)
         actors = stack.enter_context(closing(ray_adapter.Actors(job, needs, local, server.post)))
         stack.enter_context(registry.announced(folder, server.address, secret))
+        if not local:
+            contact = registry.Contact(*server.address, secret)
+            stack.enter_context(cluster_registry.announced(name, contact, logged_root(root), log.path))
+        if root is not None:
+            log.copy = stack.enter_context(closing(StoredLog(job))).add
         started = {"job": name, "mode": mode, "least": policy.least, "most": policy.most, "spares": spares}
         started |= {"root": logged_root(root), "deterministic": deterministic, "pid": os.getpid()}
         started |= {"replica_size": replica_size}
         log.write("started", started | {"metrics_url": ray_adapter.metrics_url()})
+        if warning := rollback.carry_out(job.job):
+            log.write("resuming", {"step": 0}, warning)
         ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
-        return _Driver(name, Controller(policy, 0.0), server, stores, actors, log, ownership).run()
+        return _Driver(
+            commands, commands.control(Controller(policy, 0.0)), server, stores, actors, log, ownership
+        ).run()
 
 
 def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
     if checkpoint is None:
         return None
     storage = open_storage(checkpoint, options.get("storage_options"))
+    check_outlasts_job(storage.url)
     return storage.url if isinstance(storage, LocalStorage) else location_of(checkpoint)
 
 
@@ -242,7 +271,7 @@ class OwnershipMonitor:
 class _Driver:
     """The event loop of one job. It does all the I/O, so that the controller need do none."""
 
-    name: str
+    commands: Commands
     controller: Controller
     server: ControlServer
     stores: RendezvousStores
@@ -267,7 +296,9 @@ class _Driver:
                 self._kill(worker)
         if end.error:
             details = f"\n\n{end.traceback.rstrip()}" if end.traceback else ""
-            error = (JobStoppedError if end.stopped else JobError)(f"{end.error} (see {self.log.path}){details}")
+            error = (JobStoppedError if end.stopped else JobError)(
+                self.log.masked(f"{end.error} (see {self.log.path}){details}")
+            )
             error.events = self.log.events()
             raise error
         return Result(value, self.log.events(), self.controller.state.step, self.log.path)
@@ -277,6 +308,7 @@ class _Driver:
         batch: list[events.Event] = []
         while True:
             for action in self.controller.handle(batch, now):
+                self.commands.observe(action)
                 if isinstance(action, events.End):
                     return action
                 self._do(action)
@@ -294,11 +326,7 @@ class _Driver:
                 elif isinstance(message, messages.Share) and self.relay is not None:
                     for relayed in self.relay.relay(message):
                         self.server.send(self.relay.members, relayed)
-            for asked in questions:
-                try:
-                    asked.answer(messages.Answer(finite(self._answer(asked.question, batch))))
-                except UsageError as error:
-                    asked.answer(messages.Answer(error=str(error)))
+            self.commands.take(questions, batch, self.log.path)
 
     def _do(self, action: events.Action) -> None:
         match action:
@@ -338,33 +366,6 @@ class _Driver:
         self.server.drop(worker)
         del self.launched[worker]
         self.actors.kill(worker)
-
-    def _answer(self, question: messages.Question, batch: list[events.Event]) -> dict[str, Any]:
-        state = self.controller.state
-        if isinstance(question, messages.AskScale):
-            least, most = state.least if question.least is None else question.least, question.most
-            if question.least is None and most < least:
-                raise UsageError(f"the job's minimum is {least}; lower it too, as in {most}:{most}")
-            arguments.check_whole_replicas(*arguments.bounds_of((least, most)), state.policy.replica_size)
-            if not state.policy.size_for(most, least, most):
-                sizes = some_of(state.policy.sizes)
-                raise UsageError(f"the job's valid sizes are {sizes}, and none is from {least} to {most}")
-            batch.append(events.Scale(least, most))
-            return {"job": self.name, "min_workers": least, "max_workers": most}
-        if isinstance(question, messages.AskDrain):
-            node = self._node_named(question.node)
-            batch.append(events.Draining(node))
-            leaving = [number for number, worker in state.workers.items() if worker.node == node]
-            return {"job": self.name, "node": node, "workers": leaving}
-        return {"job": self.name, "event_log": str(self.log.path), **self.controller.status()}
-
-    def _node_named(self, name: str) -> str:
-        known = [hello for hello in self.launched.values() if hello]
-        nodes = {h.node for h in known if name in (h.host, h.address) or (len(name) >= 4 and h.node.startswith(name))}
-        if len(nodes) != 1:
-            ids = some_of(sorted(node[:12] for node in nodes or {hello.node for hello in known}))
-            raise UsageError(f"{name!r} names {'several' if nodes else 'none'} of the job's nodes; their ids are {ids}")
-        return nodes.pop()
 
     def _value_of(self, end: events.End) -> Any:
         failure: Exception | None = None

@@ -16,12 +16,22 @@ from waypost.redaction import redacted
 
 _log = logging.getLogger("waypost")
 _STEP_SECONDS = 10.0
+# A shorter value, such as "1" or "INFO", is no secret, and masking it would garble the text.
+_LEAST_SECRET_CHARACTERS = 8
+# The fields that hold the program's own words.
+_FREE_TEXT = "message", "error", "why", "traceback", "stack", "fields"
 
 
 class EventLog:
-    def __init__(self, path: Path) -> None:
+    """`env` has the variables that the job was given, whose values the log must not show."""
+
+    def __init__(self, path: Path, env: Mapping[str, str] | None = None) -> None:
         self.path, self._warned, self._progress = path, False, ProgressLines()
         self.listener: Callable[[dict[str, Any]], None] = lambda _: None
+        self.copy: Callable[[str, bytes], None] = lambda *_: None  # is given each event's kind and line
+        # The longest first, since one value may contain another.
+        hidden = ((value, f"${name}") for name, value in (env or {}).items() if len(value) >= _LEAST_SECRET_CHARACTERS)
+        self._hidden = sorted(hidden, key=lambda pair: -len(pair[0]))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
@@ -36,18 +46,25 @@ class EventLog:
 
     def write(self, kind: str, fields: dict[str, Any], warning: str = "") -> None:
         if warning:
-            _log.warning("%s", warning)
+            _log.warning("%s", self.masked(warning))
         record = {"time": round(time.time(), 6), "event": kind, **fields, **({"message": warning} if warning else {})}
-        record = _redacted(record)
+        record = {key: _mapped(item, self.masked if key in _FREE_TEXT else redacted) for key, item in record.items()}
         if _log.isEnabledFor(logging.INFO) and (line := self._progress.line_for(record)):
             _log.info("%s", line)
         self.listener(record)
+        self.copy(kind, data := json.dumps(finite(record), default=repr).encode() + b"\n")
         try:
-            self._file.write(json.dumps(finite(record), default=repr).encode() + b"\n")
+            self._file.write(data)
         except OSError as error:  # a full disk must not cost the training
             if not self._warned:
                 self._warned = True
                 _log.warning("cannot write the event log %s: %s", self.path, error.strerror)
+
+    def masked(self, text: str) -> str:
+        """Mask secrets, since a worker's traceback or the program's own event may quote a token or a password."""
+        for value, name in self._hidden:
+            text = text.replace(value, name)
+        return redacted(text)
 
     def events(self) -> list[dict[str, Any]]:
         """The events of this run, without those of earlier runs in the same file."""
@@ -58,13 +75,12 @@ class EventLog:
         self._file.close()
 
 
-def _redacted(value: Any) -> Any:
-    """Mask secrets, since a worker's traceback or the program's own event may quote a URL with its password."""
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
+        return {key: _mapped(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_redacted(item) for item in value]
-    return redacted(value) if isinstance(value, str) else value
+        return [_mapped(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def parse_events(data: bytes) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from importlib.abc import SourceLoader
@@ -20,10 +20,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from waypost.elastic.driver.runtime_env import local_folder
 from waypost.errors import UsageError, did_you_mean
+from waypost.runtime.ray_connection import rays_copy_of
 
 _MAX_SOURCE_BYTES = 64 << 20
 _MAX_VALUE_CHARACTERS = 1 << 16
+# Stands for a working directory that only the nodes unpack.
+_ARCHIVE = "/<working directory>"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Program:
     argv: list[str]
     directory: str
     sources: dict[str, bytes]  # by path
+    copied: str | None = None  # a folder of which each worker starts in Ray's copy, so that paths in it are moved there
 
     def __call__(self, job: Any) -> Any:
         return _load(vars(self))(job)
@@ -46,13 +51,21 @@ class Program:
         return _load, (vars(self),)
 
 
-def program_of(target: str, arguments: Sequence[str]) -> Program:
+def program_of(target: str, arguments: Sequence[str], working_dir: str | None = None) -> Program:
     where, _, function = target.rpartition(":")
     if not where or not function.isidentifier():
         raise UsageError(f"name a function as FILE.py:FUNCTION or MODULE:FUNCTION, not {target!r}")
-    here, file = os.getcwd(), None
-    if where.endswith(".py") or os.sep in where:
-        file = os.path.realpath(os.path.expanduser(where))
+    here, file = os.getcwd() if working_dir is None else local_folder(working_dir) or _ARCHIVE, None
+    is_file, argv = where.endswith(".py") or os.sep in where, [where, *arguments]
+    copied = rays_copy_of(here) if working_dir is None else here
+    if here == _ARCHIVE and not os.path.isabs(where):
+        if not is_file:
+            return Program(here, None, where, function, argv, here, {}, copied)
+        file = os.path.normpath(os.path.join(here, where))
+        return Program(os.path.dirname(file), file, Path(file).stem, function, argv, here, {}, copied)
+    if is_file:
+        inside = os.path.join(here, where := os.path.expanduser(where))
+        file = os.path.realpath(where if os.path.exists(where) and not os.path.exists(inside) else inside)
         folder, module, first = os.path.dirname(file), Path(file).stem, [file]
     else:
         folder, module, parts = here, where, where.split(".")
@@ -63,7 +76,7 @@ def program_of(target: str, arguments: Sequence[str]) -> Program:
     stem = os.path.join(folder, *module.split("."))
     for path in [file] if file else [path for path in (f"{stem}.py", f"{stem}/__init__.py") if path in sources]:
         _check_defines(path, sources[path], function)
-    return Program(folder, file, module, function, [where, *arguments], here, sources)
+    return Program(folder, file, module, function, argv, here, sources, copied)
 
 
 def _is_importable(name: str, folder: str) -> bool:
@@ -161,7 +174,7 @@ class _Finder(FileFinder):
 
 
 def _load(fields: dict[str, Any]) -> Callable[[Any], Any]:
-    program = Program(**fields)
+    program = _moved_to_copy(Program(**fields))
     sys.argv = list(program.argv)
     with suppress(OSError):
         os.chdir(program.directory)
@@ -174,6 +187,21 @@ def _load(fields: dict[str, Any]) -> Callable[[Any], Any]:
     if not callable(function := getattr(module, program.function, None)):
         raise UsageError(f"{program.argv[0]} has no function {program.function}")
     return partial(_call, function, program.folder)
+
+
+def _moved_to_copy(program: Program) -> Program:
+    """The program with its paths in this node's copy of the working directory, where the files beside them are."""
+    if (copied := program.copied) is None or (copy := rays_copy_of(os.getcwd())) is None:
+        return program
+
+    def moved(path: str) -> str:
+        return str(copy / Path(path).relative_to(copied)) if Path(path).is_relative_to(copied) else path
+
+    sources = {moved(path): source for path, source in program.sources.items()}
+    file = program.file and moved(program.file)
+    return replace(
+        program, folder=moved(program.folder), file=file, directory=moved(program.directory), sources=sources
+    )
 
 
 @contextmanager
@@ -205,7 +233,10 @@ def _import_file(path: str, program: Program) -> ModuleType:
         if isinstance(module, ModuleType) and vars(module).get("__file__") == path:
             return module
     name = "__waypost_main__" if program.module in sys.modules or "." in program.module else program.module
-    spec = ModuleSpec(name, loader := _Loader(path, program.sources[path]), origin=path)
+    if path not in program.sources and not os.path.isfile(path):
+        raise UsageError(f"the working directory has no file {program.argv[0]}")
+    source = program.sources[path] if path in program.sources else Path(path).read_bytes()
+    spec = ModuleSpec(name, loader := _Loader(path, source), origin=path)
     spec.has_location = True
     sys.modules[name] = module = module_from_spec(spec)
     loader.exec_module(module)

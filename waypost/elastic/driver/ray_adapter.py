@@ -54,8 +54,13 @@ _RESOLUTION = 1e-5
 
 
 @contextmanager
-def connected(address: str | None, resources: Mapping[str, float]) -> Iterator[bool]:
-    """Connect to Ray, unless the program has. Yields whether a local Ray was started for this job alone."""
+def connected(
+    address: str | None, resources: Mapping[str, float], uploads: Mapping[str, Any], has_env: bool
+) -> Iterator[bool]:
+    """Connect to Ray, unless the program has. Yields whether a local Ray was started for this job alone.
+
+    `uploads` is added to the runtime environment of the whole Ray job, which keeps its files for as long as that runs.
+    """
     # `ray job submit` and KubeRay set RAY_ADDRESS.
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     ray = _import_ray()
@@ -65,6 +70,8 @@ def connected(address: str | None, resources: Mapping[str, float]) -> Iterator[b
             "give the head's HOST:PORT on one of the cluster's nodes, or use `ray job submit`"
         )
     if ray.is_initialized():
+        if uploads:
+            raise UsageError("this program has initialized Ray itself, so give working_dir to ray.init(runtime_env=)")
         yield False
         return
     if address == "local" and (custom := sorted(resources.keys() - {"CPU", "GPU", "memory"})):
@@ -72,12 +79,16 @@ def connected(address: str | None, resources: Mapping[str, float]) -> Iterator[b
     # The dashboard's agent has metrics to serve only with ray[default].
     # No tensor goes through the object store, which by default takes a third of the memory that snapshots need.
     local = {"serves_metrics": find_spec("opencensus") is not None, "num_cpus": 0, "object_store_memory": 1 << 28}
+    local |= {"has_runtime_env": has_env or bool(uploads)}
     with ExitStack() as stack:
         handler = signal.getsignal(signal.SIGTERM)  # ray.init replaces it
         if threading.current_thread() is threading.main_thread() and handler is not None:
             stack.callback(signal.signal, signal.SIGTERM, handler)
         try:
-            stack.enter_context(ray_connection(address, _CONNECT_SECONDS, _PROBE_SECONDS, local))
+            # `ray job submit` may have given the job a working directory, and Ray refuses a second unless told to.
+            with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"} if uploads else {}):
+                options = {"runtime_env": dict(uploads)} if uploads else {}
+                stack.enter_context(ray_connection(address, _CONNECT_SECONDS, _PROBE_SECONDS, local, **options))
         except (RayConnectError, DeadlineError) as error:
             reason = f"it has not answered in {_CONNECT_SECONDS:g} s" if isinstance(error, DeadlineError) else error
             raise JobError(f"cannot connect to Ray at {address}: {reason}; {ADDRESS_HINT}") from None
@@ -139,6 +150,8 @@ class Actors:
         cpus = 0 if local else resources["CPU"]
         self._options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": resources["GPU"], "resources": needs}
         self._options |= {"memory": resources["memory"]} if resources.get("memory") else {}
+        # On each actor, since the environment of a whole job is in `ray job list`.
+        self._options |= {"runtime_env": {"env_vars": config.env}} if config.env else {}
         self._packs = config.policy.packs and not local
         self._placement = NodePlacement(resources, local_ranks=config.policy.mode == RESTART)
         # When Ray was last asked for free resources, a worker was last packed, and one was last killed.

@@ -6,29 +6,33 @@ Each job has a folder that only its user can enter, with its event log and, whil
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from waypost.elastic.protocol.messages import Answer, Question
+from waypost.elastic.protocol.messages import Answer, AskSave, AskStop, Question
 from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder
-from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
+from waypost.errors import JobError, NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
 from waypost.runtime.descriptors import File
 from waypost.runtime.sockets import open_connection, receive, send
 
 _CONTACT_FILE, _LOCK_FILE = "contact.json", "lock"
 _MAX_ANSWER_BYTES = 64 << 20
+_CONNECT_SECONDS = 30.0
 # An ended job's folder is deleted once it is this old, unless it is among the newest.
 KEPT_SECONDS, KEPT_JOBS = 7 * 24 * 3600, 20
 
 
-class _Contact(msgspec.Struct):
+class Contact(msgspec.Struct, frozen=True):
     host: str
     port: int
     secret: bytes
+
+    def __repr__(self) -> str:
+        return f"Contact({self.host}:{self.port})"
 
 
 def checked_name(name: str | None) -> str:
@@ -62,7 +66,7 @@ def announced(folder: Path, address: tuple[str, int], secret: bytes) -> Iterator
     """Publish the controller's address and secret in the job's folder for the length of the block."""
     draft = folder / f"{_CONTACT_FILE}.tmp"
     with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(msgspec.json.encode(_Contact(*address, secret)))
+        file.write(msgspec.json.encode(Contact(*address, secret)))
     draft.replace(folder / _CONTACT_FILE)
     try:
         yield
@@ -79,27 +83,36 @@ def running_jobs() -> list[str]:
     return names
 
 
-def choose_job(name: str | None) -> str:
-    running = running_jobs()
+def choose_job(name: str | None, running: Sequence[str], where: str = "") -> str:
     if name is None and len(running) > 1:
-        raise UsageError(f"several jobs are running ({some_of(running)}); choose one with --job")
+        raise UsageError(f"several jobs are running{where} ({some_of(running)}); choose one with --job")
     if not running or name not in (None, *running):
         which = f"no job named {name}" if name else "no job"
-        hint = did_you_mean(name or "", running) or "; run this as the same user, on the machine of the job's driver"
-        raise NotFoundError(f"{which} is running{hint}")
+        elsewhere = "; run this as the same user on the driver's machine, or give the cluster's --address"
+        raise NotFoundError(f"{which} is running{where}{did_you_mean(name or '', running) or elsewhere * (not where)}")
     return name or running[0]
 
 
 def ask(name: str, question: Question, timeout: float) -> dict[str, Any]:
     try:
-        contact = msgspec.json.decode((jobs_folder() / name / _CONTACT_FILE).read_bytes(), type=_Contact)
-        with open_connection((contact.host, contact.port), contact.secret, timeout) as connection:
+        contact = msgspec.json.decode((jobs_folder() / name / _CONTACT_FILE).read_bytes(), type=Contact)
+    except (OSError, msgspec.DecodeError) as error:
+        raise PeerError(f"the job {name} does not answer: {error}") from None
+    return ask_at(name, contact, question, timeout)
+
+
+def ask_at(name: str, contact: Contact, question: Question, timeout: float) -> dict[str, Any]:
+    host, port = contact.host, contact.port
+    try:
+        with open_connection((host, port), contact.secret, min(timeout, _CONNECT_SECONDS)) as connection:
+            # When the time of a save or a stop is up, the driver still answers, with what the root has.
+            connection.settimeout(timeout + _CONNECT_SECONDS * isinstance(question, AskSave | AskStop))
             send(connection, msgspec.msgpack.encode(question))
             answer = msgspec.msgpack.decode(receive(connection, _MAX_ANSWER_BYTES), type=Answer)
     except (OSError, PeerError, msgspec.DecodeError) as error:
-        raise PeerError(f"the job {name} does not answer: {error}") from None
+        raise PeerError(f"the job {name} does not answer at {host}:{port}: {error}") from None
     if answer.error:
-        raise UsageError(answer.error)
+        raise JobError(f"job {name}: {answer.error}") if answer.is_failure else UsageError(answer.error)
     return answer.report
 
 

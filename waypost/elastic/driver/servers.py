@@ -21,7 +21,6 @@ from waypost.elastic.protocol.messages import (
     Question,
     ToWorker,
 )
-from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.descriptors import listen
 from waypost.runtime.sockets import MALFORMED, Listener, framed, receive, send, shut_down
 
@@ -39,11 +38,9 @@ class Asked(NamedTuple):
     connection: socket.socket
 
     def answer(self, answer: Answer) -> None:
-        def reply() -> None:
-            with self.connection, suppress(OSError):
-                send(self.connection, msgspec.msgpack.encode(answer))
-
-        start_daemon("waypost-answer", reply)
+        """This may block for as long as a handshake, so call it on a thread of its own."""
+        with self.connection, suppress(OSError):
+            send(self.connection, msgspec.msgpack.encode(answer))
 
 
 class _Channel:

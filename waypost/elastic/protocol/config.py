@@ -68,4 +68,5 @@ class WorkerConfig:
     checkpoint_options: dict[str, Any] = field(repr=False)
     # The worker's device, such as "cuda:1". With GPUs, it is filled in once the worker's node is known.
     device: str = "cpu"
+    env: dict[str, str] = field(default_factory=dict, repr=False)  # the variables that Ray is to set for it
     job: str = field(default_factory=lambda: uuid4().hex)  # identifies this run of the job in its root's log

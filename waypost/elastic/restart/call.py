@@ -24,6 +24,7 @@ from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.device_watch import ProgramGpu
 from waypost.errors import StateError, some_of
 from waypost.runtime.deadlines import start_daemon
+from waypost.runtime.ray_connection import check_outlasts_job
 
 _PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
 _ALL_RANKS = "checkpointers"
@@ -104,6 +105,7 @@ class ProgramCall(InterruptibleCall):
 
     def opened(self, engine: ObservedEngine) -> None:
         super().opened(engine)
+        check_outlasts_job(engine.url)
         # `opening` counted it as spanning all ranks, since its size was not known yet.
         self._calls[_ALL_RANKS] -= 1
         self._count(engine)
@@ -114,7 +116,7 @@ class ProgramCall(InterruptibleCall):
         self.resumed = report.step or None
         self._enter(messages.FIRST_STEP)
         found = report.step, report.level, report.bytes_by_level, report.committed
-        self._client.send(messages.Restored(self.generation, *found))
+        self._client.send(messages.Restored(self.generation, *found, engine.root_step))
 
     def boundary(self, engine: ObservedEngine, step: object) -> bool:
         self._check()
@@ -135,6 +137,11 @@ class ProgramCall(InterruptibleCall):
         self.is_paused = True
         self._end()
         raise Abort
+
+    def wants_save(self, url: str) -> bool:
+        if is_wanted := self._client.is_save_wanted and f"{url}/" not in self._side_roots:
+            self._client.is_save_wanted = False
+        return is_wanted
 
     def committed(self, report: SaveReport) -> None:
         if report.step is not None and not (report.url or "").startswith(self._side_roots):

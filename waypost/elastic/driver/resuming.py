@@ -1,0 +1,75 @@
+"""`resume_step=`: rolling the root back before any worker starts.
+
+Every restore of the job, in any mode and at any later time, then takes the newest checkpoint as usual. The root's log
+records what was asked for, so the same command does not roll the run back a second time.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from waypost.errors import NotFoundError, StateError, UsageError, some_of
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
+from waypost.universal_format.log_records import SIDE_SERIES, FencingToken
+from waypost.universal_format.manifest import MANIFEST_FILE
+from waypost.universal_format.reader import ShardedReader
+from waypost.universal_format.run_listing import read_run
+from waypost.universal_format.run_log import EpochWriter
+from waypost.universal_format.storage import open_storage
+
+
+class Rollback:
+    """Making one checks the request against the root, and changes nothing."""
+
+    def __init__(self, given: object, root: str | None, options: Mapping[str, Any]) -> None:
+        self.step: int | None = None  # None unless the root is to be rolled back
+        self._is_wanted = given is not None
+        if given is None:
+            return
+        if type(given) not in (int, str) or not (found := re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,9}))?", str(given))):
+            raise UsageError(f"resume_step must be a step, or a step and an attempt such as '500:2', not {given!r}")
+        if root is None:
+            raise UsageError("resume_step needs checkpoint=, the root to resume from")
+        # The attempt tells a deliberate second return to a step from the same command run again.
+        self._step, self._attempt = int(found[1]), int(found[2] or 1)
+        self._request, self._timeout = f"{self._step}:{self._attempt}", options.get("timeout", DEFAULT_TIMEOUT)
+        is_single = options.get("single_writer", False)
+        self._storage = open_storage(root, options.get("storage_options"), single_writer=is_single)
+        self.step = self._step if supervise(self._is_due, self._timeout) else None
+
+    def carry_out(self, job: str) -> str:
+        """Make the step the run's newest, if that is due. Returns what to tell the user."""
+        if self.step is not None:
+            return supervise(lambda: self._branch(job), self._timeout)
+        if not self._is_wanted:
+            return ""
+        return (
+            f"the run has already gone back to step {self._step}, so it resumes from its newest checkpoint; to go "
+            f"back once more, give {self._step}:{self._attempt + 1} as the step"
+        )
+
+    def _is_due(self) -> bool:
+        storage, step = self._storage, self._step
+        if storage.exists(MANIFEST_FILE):
+            raise UsageError(f"{storage.url} is one checkpoint, and checkpoint= takes a run's root")
+        run = read_run(storage)
+        if run.history.last_request == self._request:
+            return False
+        if (chosen := run.choose(step)).series == SIDE_SERIES:
+            raise NotFoundError(f"step {step} was saved beside the run at {run.url}, with another state")
+        if not chosen.healthy:
+            raise StateError(f"step {step} of {run.url} holds NaN or infinity; choose an earlier one")
+        # Only the manifest, since the data may be far too much for the driver. The workers' restore checks that.
+        ShardedReader(storage, chosen.path, chosen.manifest)
+        return True
+
+    def _branch(self, job: str) -> str:
+        writer = EpochWriter(self._storage, FencingToken(job, 0))
+        writer.branch(1, writer.found.choose(self._step).identity, request=self._request)
+        kept = {found.folder for found in read_run(self._storage).current}
+        if not (left := [found.step for found in writer.found.current if found.folder not in kept]):
+            return f"the run goes on from step {self._step}"
+        return (
+            f"the run goes back to step {self._step} and abandons step(s) {some_of(left)}; retention removes those "
+            "first, unless `waypost pin` keeps them"
+        )
