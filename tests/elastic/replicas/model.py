@@ -69,7 +69,14 @@ def weights_of(model):
 
 
 def trainer(
-    steps, shard=fsdp, disturb=lambda job, step, moment: None, *, dropout=0.0, counts=False, batch=GLOBAL_BATCH
+    steps,
+    shard=fsdp,
+    disturb=lambda job, step, moment: None,
+    *,
+    dropout=0.0,
+    counts=False,
+    batch=GLOBAL_BATCH,
+    evaluates=True,
 ):
     """`disturb` is called as in the plain loop's trainer. Each call of the function is logged as "built"."""
 
@@ -97,9 +104,9 @@ def trainer(
                 optimizer.step()
                 scheduler.step()
             if step.committed:
-                # This leaves FSDP's root unsharded.
-                with torch.no_grad():
-                    model(inputs[:2])
+                if evaluates:
+                    with torch.no_grad():  # which leaves FSDP's root unsharded
+                        model(inputs[:2])
                 disturb(job, step, "between")
         return weights_of(model)
 

@@ -44,6 +44,29 @@ def local_of(tensor: Any) -> Tensor:
     return local
 
 
+def count_all_writes(dtensor: Any) -> None:
+    """Make writes by `_foreach_` functions and through `.data` change a DTensor's version, as other writes do."""
+    dtensor.__class__ = _counting_dtensor()
+
+
+@cache
+def _counting_dtensor() -> type:
+    from torch.distributed.tensor import DTensor
+
+    class CountingDTensor(DTensor):
+        __slots__ = ()
+        data: Any = property(lambda self: self.detach(), lambda self, value: self.detach().copy_(value))
+
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                if (name := getattr(function, "__name__", "")).startswith("_foreach_") and name.endswith("_"):
+                    torch.autograd.graph.increment_version(args[0])
+                return function(*args, **kwargs or {})
+
+    return CountingDTensor
+
+
 def _address_by_storage(tensor: Tensor) -> int:
     if not tensor.numel():
         return 0

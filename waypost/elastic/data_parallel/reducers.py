@@ -9,6 +9,7 @@ import torch
 
 from waypost.checkpoint.torch_compat.tensors import (
     NO_TORCH_FUNCTION,
+    count_all_writes,
     foreach_add_,
     foreach_div_,
     is_dtensor,
@@ -83,6 +84,8 @@ class GradientGuard:
         self._versions[number], self.saw_backward = (grad, version), True
         if type(grad) is torch.Tensor:
             grad.__class__ = _WatchedGradient
+        elif is_dtensor(grad):
+            count_all_writes(grad)
 
 
 class _WatchedGradient(torch.Tensor):

@@ -68,7 +68,8 @@ class ReplicaCall(InterruptibleCall):
 
     def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
         if engine.state is self.state and self.groups.rank == 0:
-            self._client.send(messages.Restored(0, report.step, report.level, report.bytes_by_level, report.committed))
+            found = report.step, report.level, report.bytes_by_level, report.committed, engine.root_step
+            self._client.send(messages.Restored(0, *found))
 
     def closed(self, engine: ObservedEngine, unsaved: int | None) -> None:
         super().closed(engine, unsaved)
