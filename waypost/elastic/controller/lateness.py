@@ -141,6 +141,8 @@ class LateWorkers:
         assert lateness is not None
         seconds = state.now - lateness.held_from
         state.log_about(worker, "worker back", step=state.step, seconds=seconds)
+        if any(partner.state is WorkerState.LATE for partner in worker.partners if partner is not worker):
+            return
         # It was only a little late, or its microbatch is as slow for the others, or the worker is always this slow.
         if state.step == lateness.step or lateness.is_habit:
             self._raised[lateness.kind] = 2 * seconds, state.now + max(MEMORY_SECONDS, 20 * seconds)
@@ -209,7 +211,7 @@ class LateWorkers:
         left = self._patience(kind, wait.worked_seconds, ceil(len(workers) / len(rest))) - waited
         if left > 0 or _UNKNOWN in kinds:
             return max(left, _LEAST_INTERVAL)
-        self._set_aside(late, waited)
+        self._set_aside(late, doing, waited)
         return 0.0
 
     def _patience(self, kind: str, worked_seconds: float, shares: int) -> float:
@@ -231,17 +233,20 @@ class LateWorkers:
         count = sum(worker not in late and not any(w.evict_reason for w in worker.partners) for worker in able)
         return state.policy.size_for(count, max(state.least_for_now - len(late), 1), state.most) > 0
 
-    def _set_aside(self, late: dict[Worker, str], waited: float) -> None:
+    def _set_aside(self, late: dict[Worker, str], doing: dict[Worker, str], waited: float) -> None:
         state, generation = self._state, self._state.generation
         is_unsettled = generation is not None and generation.steps < _SETTLED_STEPS
         ranks = {worker: state.rank_of(worker) for worker in late}
         for worker, kind in late.items():
+            if doing.get(worker) != kind:
+                state.log_about(worker, "worker late", why="its replica is late", seconds=waited, stack="")
+                continue
             what = "does not answer" if kind == SILENT else "still computes"
             warning = f"{worker} {what}, so after {waited:.2f} s the others go on without it until it is back"
             stack = worker.beat.stack if kind == COMPUTING else ""
             state.log_about(worker, "worker late", warning, why=f"it {what}", seconds=waited, stack=stack)
         progress = {worker: worker.progressed_at for worker in late}
-        state.revoke(f"{next(iter(late))} is late")
+        state.revoke(f"{next(worker for worker in late if doing.get(worker) == late[worker])} is late")
         for worker, kind in late.items():
             is_habit = kind == COMPUTING and is_unsettled and worker.lateness is not None
             worker.lateness = Lateness(kind, state.step, ranks[worker], state.now - waited, is_habit)
