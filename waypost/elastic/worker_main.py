@@ -4,23 +4,53 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+import traceback
+from typing import Any, NoReturn, Protocol
 
 from waypost.checkpoint import hooks
+from waypost.elastic.orphans.trainer import Trainer
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PreemptionNotice
-from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.controller_client import ControllerClient, flush_output
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.storage import open_storage
 
 # How many heartbeat timeouts a new GPU gets for its first kernel, since making a CUDA context can take long.
 _FIRST_KERNEL_TIMEOUTS = 6
+# How long after the control connection the lifeline of a dying driver may close.
+_LIFELINE_SECONDS = 30.0
 
 
-def work(config: WorkerConfig, number: int, node: str, address: str) -> Any:
-    """Connect to the controller, run the user's function and return its value. After an error it never returns."""
+class Lease(Protocol):
+    """A worker's end of its lifeline, as `driver.lifeline` makes it."""
+
+    def has_driver_died(self, seconds: float) -> bool: ...
+
+    def renew(self) -> None: ...
+
+    def end(self) -> NoReturn: ...
+
+
+def work(config: WorkerConfig, number: int, node: str, address: str, lease: Lease | None = None) -> Any:
+    """Connect to the controller, run the user's function and return its value. After an error it never returns.
+
+    With the `lease` of a lifeline, the worker saves the job's state if the driver dies.
+    """
     client = ControllerClient(config, number, node, address)
     context, hooks.registry.fencing_token = None, FencingToken(config.job)
+    runner, trainer = None, Trainer()
+
+    def on_disconnect() -> None:
+        if lease is not None and lease.has_driver_died(_LIFELINE_SECONDS):
+            try:
+                _save_as_orphan(client, trainer, lease, context and context.loop, runner and runner.newest())
+                flush_output()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                lease.end()
+
+    client.on_disconnect = on_disconnect
     try:
         sys.path += [path for path in config.module_paths if path not in sys.path and os.path.exists(path)]
         _forward_sigterm(client)
@@ -32,7 +62,7 @@ def work(config: WorkerConfig, number: int, node: str, address: str) -> Any:
         if config.policy.mode == RESTART:
             from waypost.elastic.restart.runner import RestartRunner
 
-            value = RestartRunner(client).run()
+            value = (runner := RestartRunner(client)).run()
         elif config.policy.sharded:
             from waypost.elastic.replicas.runner import ReplicaRunner
 
@@ -54,6 +84,19 @@ def work(config: WorkerConfig, number: int, node: str, address: str) -> Any:
         client.fail(error, None)
     client.stop_expecting_pings()
     return value
+
+
+def _save_as_orphan(client: ControllerClient, trainer: Trainer, lease: Lease, loop: Any, snapshot: Any) -> None:
+    if loop is None and snapshot is None:
+        return
+    from waypost.elastic.orphans.agreement import save_without_driver
+    from waypost.elastic.orphans.loop import LoopHolder
+    from waypost.elastic.restart.orphaned import SnapshotHolder
+
+    client.is_orphaned = True
+    client.wake()
+    holder = SnapshotHolder(client, trainer, snapshot) if loop is None else LoopHolder(loop, trainer)
+    save_without_driver(client, holder, lease.renew)
 
 
 def _device_fault(config: WorkerConfig, seconds: float) -> str:

@@ -6,10 +6,13 @@ A local Ray neither connects nor listens beyond loopback. Starting one depends o
 import logging
 import os
 import re
+import shlex
 import socket
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from waypost.errors import JobError, UsageError
@@ -25,6 +28,16 @@ _NICENESS = "RAY_worker_niceness"
 _IDLE_AGENT = """sh -c 'trap "" INT; exec cat'"""
 # Older releases of Ray connect an agent's stdin to the raylet only on request.
 _AGENT_INPUT = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+# With these, a worker does not exit by itself when its raylet and the GCS are gone. Each is about three weeks.
+OUTLIVING_ENVIRONMENT = {
+    "RAY_raylet_death_check_interval_milliseconds": "2000000000",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "2000000",
+}
+# Runs a command that the kernel kills when its parent dies, unless it clears that setting (PR_SET_PDEATHSIG).
+_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9)); os.execvp(sys.argv[1], sys.argv[1:])"
+)
+_WORKER_COMMAND = "--python_worker_command="
 _AGENTS_PORTS = {
     "dashboard": ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"),
     "runtime_env": ("runtime_env_agent_port",),
@@ -103,8 +116,11 @@ def _init_ray(address: str, **options: Any) -> None:
     ray.init(address, logging_level=logging.ERROR, **options)
 
 
-def start_local_ray(serves_metrics: bool = False, has_runtime_env: bool = False, **options: Any) -> None:
-    """Start a one-node Ray. Call this on a long-lived thread, since Ray's processes end with that thread."""
+def start_local_ray(serves_metrics: bool = False, has_runtime_env: bool = False, workers_outlive: bool = False, **options: Any) -> None:
+    """Start a one-node Ray. Call this on a long-lived thread, since Ray's processes end with that thread.
+
+    With `workers_outlive`, a worker that clears its parent-death signal does not, and must then see to its own end.
+    """
     from ray._private import ray_constants
 
     agents = ["dashboard"] * (not serves_metrics) + ["runtime_env"] * (not has_runtime_env)
@@ -116,11 +132,31 @@ def start_local_ray(serves_metrics: bool = False, has_runtime_env: bool = False,
         replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
         without_api_server(),
         without_agents(agents),
+        _outliving_workers() if workers_outlive else nullcontext(),
     ):
         try:
             _init_ray("local", include_dashboard=False, **options)
         except Exception as error:
             raise JobError(f"a local Ray has failed to start: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+@contextmanager
+def _outliving_workers() -> Iterator[None]:
+    from ray._private import services
+
+    start = services.start_ray_process
+    launcher = _WORKER_COMMAND + shlex.join([sys.executable, "-I", "-S", "-c", _WITH_PARENT]) + " "
+
+    def start_with(command: list[str], *arguments: Any, **options: Any) -> Any:
+        if command[0].endswith("/raylet"):
+            options["env_updates"] = (options.get("env_updates") or {}) | OUTLIVING_ENVIRONMENT
+            command = [part.replace(_WORKER_COMMAND, launcher, 1) for part in command]
+        return start(command, *arguments, **options)
+
+    # A signal to the caller's process group must not reach the raylet, which would kill its workers.
+    in_own_group = partial(services.ConsolePopen, process_group=0)
+    with replaced(services, "start_ray_process", start_with), replaced(services, "ConsolePopen", in_own_group):
+        yield
 
 
 def without_api_server() -> AbstractContextManager[None]:

@@ -15,6 +15,7 @@ from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
+from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
@@ -46,6 +47,12 @@ class DataParallelLoop(BaseLoop):
         while self._has_state and not self.is_released:
             self._await_orders(done=True)
         self._checkpoints.close()
+
+    def parts(self) -> tuple[dict[int, Version], int]:
+        return {0: (self.number, 0)}, 1
+
+    def save_parts(self, step: int, parts: list[int], group: Any, term: int) -> None:
+        self._checkpoints.save_now(self.state, group, term, step, self._saved_metrics())
 
     def _new_parts(self) -> tuple[ReplicaState, CheckpointClient]:
         return ReplicaState(self), CheckpointClient(self.client, self.state)

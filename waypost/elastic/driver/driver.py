@@ -29,9 +29,10 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy, WorkerConfig
 from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder, logged_root
+from waypost.elastic.worker.orphan_board import Board, Round, silence_of
 from waypost.errors import JobError, JobStoppedError, UsageError, WaypostError
 from waypost.recovery import Policy as Recovery
-from waypost.runtime.deadlines import supervise
+from waypost.runtime.deadlines import start_daemon, supervise
 from waypost.runtime.patching import environment
 from waypost.runtime.ray_connection import check_outlasts_job
 from waypost.universal_format import run_log
@@ -234,6 +235,7 @@ class OwnershipMonitor:
     def __init__(self, config: WorkerConfig, post: Callable[[events.Event], None]) -> None:
         self._config, self._post = config, post
         self._has_begun, self._closed = False, threading.Event()
+        self._announcer: threading.Thread | None = None
 
     def begin(self) -> None:
         """Claim the root. Call it only after the restore: a job that does not fit must leave the writer alone."""
@@ -245,8 +247,23 @@ class OwnershipMonitor:
             self._post(events.RootWriteFailed())
         threading.Thread(target=self._watch, name="waypost-ownership", daemon=True).start()
 
+    def announce_stop(self, step: int) -> None:
+        """Have the next run wait for this one's last save, which its workers make even if the driver is killed now."""
+        if self._announcer is None and self._config.checkpoint is not None:
+            self._announcer = start_daemon("waypost-stopping", self._announce, step)
+
     def close(self) -> None:
         self._closed.set()
+        if self._announcer is not None:
+            self._announcer.join(2 * _ROOT_SECONDS)
+
+    def _announce(self, step: int) -> None:
+        job, present = self._config.job, Round(-1, step, silence_of(self._config.policy))
+        while not self._closed.is_set():
+            present = replace(present, beat=present.beat + 1)
+            self._attempt(lambda storage: Board(storage, job).post_round(0, present))  # noqa: B023
+            self._closed.wait(_PING_SECONDS)
+        self._attempt(lambda storage: Board(storage, job).remove())
 
     def _watch(self) -> None:
         while not self._closed.wait(self._config.policy.heartbeat_timeout / 2):
@@ -312,6 +329,8 @@ class _Driver:
                 if isinstance(action, events.End):
                     return action
                 self._do(action)
+            if (state := self.controller.state).stopping and state.step:
+                self.ownership.announce_stop(state.step)
             if now - pinged >= _PING_SECONDS:
                 pinged = now
                 self.server.send(self.server.workers, messages.Ping())

@@ -18,6 +18,7 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from waypost.elastic.controller.events import Draining, Event, Lost, Stop
+from waypost.elastic.driver import detached
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
 from waypost.runtime.deadlines import start_daemon
@@ -48,6 +49,8 @@ _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 10.0
 _HEAD_SECONDS = 1.0
 _RAYLET_MISSES = 3
+# How long an actor that has no lifeline yet waits for a driver that does not answer, and for any.
+_UNUSED_SECONDS, _MAX_UNUSED_SECONDS = 10.0, 3600.0
 _REPORT_SECONDS = 1.0  # about how long it takes until Ray reports resources as taken or freed
 # Ray counts resources in ten-thousandths.
 _RESOLUTION = 1e-5
@@ -79,7 +82,7 @@ def connected(
     # The dashboard's agent has metrics to serve only with ray[default].
     # No tensor goes through the object store, which by default takes a third of the memory that snapshots need.
     local = {"serves_metrics": find_spec("opencensus") is not None, "num_cpus": 0, "object_store_memory": 1 << 28}
-    local |= {"has_runtime_env": has_env or bool(uploads)}
+    local |= {"has_runtime_env": has_env or bool(uploads), "workers_outlive": True}
     with ExitStack() as stack:
         handler = signal.getsignal(signal.SIGTERM)  # ray.init replaces it
         if threading.current_thread() is threading.main_thread() and handler is not None:
@@ -150,8 +153,7 @@ class Actors:
         cpus = 0 if local else resources["CPU"]
         self._options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": resources["GPU"], "resources": needs}
         self._options |= {"memory": resources["memory"]} if resources.get("memory") else {}
-        # On each actor, since the environment of a whole job is in `ray job list`.
-        self._options |= {"runtime_env": {"env_vars": config.env}} if config.env else {}
+        self._is_local = local
         self._packs = config.policy.packs and not local
         self._placement = NodePlacement(resources, local_ranks=config.policy.mode == RESTART)
         # When Ray was last asked for free resources, a worker was last packed, and one was last killed.
@@ -166,6 +168,7 @@ class Actors:
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # Ray's calls can block, so they run on threads of their own and never hold up a step.
         self._thread = start_daemon("waypost-ray", self._serve)
+        self._orders.put(lambda: detached.withdraw_pending(ray, own_job=False))
         start_daemon("waypost-ray-head", self._watch_head)
         raylet = f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}" if (node := _own_node()) else ""
         start_daemon("waypost-raylet", self._watch_raylet, raylet)
@@ -175,7 +178,10 @@ class Actors:
             selector = {"label_selector": {"ray.io/node-id": f"!in({','.join(avoid)})"}} if avoid else {}
             try:
                 strategy = self._packing(number, avoid) if self._packs else "SPREAD"
-                actor = self._class.options(**self._options, scheduling_strategy=strategy, **selector).remote()
+                options = (
+                    self._options | selector | detached.actor_options(self._ray, self._config, number, self._is_local)
+                )
+                actor = self._class.options(**options, scheduling_strategy=strategy).remote(self._config.controller)
                 if self._packs or self._config.gpus:
                     self._locating.add(number)
                     self._follow(number, actor, actor.locate.remote())
@@ -223,7 +229,8 @@ class Actors:
 
     def _run(self, number: int, actor: Any, gpus: list[str], index: int) -> None:
         job = replace(self._config, device=f"cuda:{index}") if self._config.gpus else self._config
-        call = actor.run.remote(__version__, job.module_paths, pickle.dumps(job), number, gpus)
+        is_lasting = not detached.dies_with_driver(self._ray)
+        call = actor.run.remote(__version__, job.module_paths, pickle.dumps(job), number, gpus, is_lasting)
         self._follow(number, actor, call)
 
     def _follow(self, number: int, actor: Any, call: Any) -> None:
@@ -310,6 +317,24 @@ def _actor_class() -> type:
     """The actor's class. A local class is pickled whole, so it runs where waypost is missing, and can say so."""
 
     class WaypostWorker:
+        def __init__(self, driver: tuple[str, int]) -> None:
+            """A detached actor may be placed after its driver has died. Until `run` has a lifeline, this ends it."""
+            import socket
+
+            def end_if_unused() -> None:
+                born = reached = monotonic()
+                while not self._is_tied:
+                    with suppress(OSError), socket.create_connection(driver, _PROBE_SECONDS):
+                        reached = monotonic()
+                    # If the driver lives and is only out of reach, `run` is to tell it so.
+                    reached = monotonic() if self._is_running else reached
+                    if monotonic() - reached > _UNUSED_SECONDS or monotonic() - born > _MAX_UNUSED_SECONDS:
+                        os._exit(0)
+                    sleep(_UNUSED_SECONDS / 5)
+
+            self._is_running = self._is_tied = False
+            threading.Thread(target=end_if_unused, name="waypost-unused", daemon=True).start()
+
         def locate(self) -> tuple[str, list[str], list[str]]:
             """The fields of a `Location`."""
             import ray
@@ -323,7 +348,10 @@ def _actor_class() -> type:
             listed = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
             return node, sorted(own), [*map(str, listed or range(total))][:total]
 
-        def run(self, version: str, module_paths: list[str], job: bytes, number: int, gpus: list[str]) -> bytes:
+        def run(
+            self, version: str, module_paths: list[str], job: bytes, number: int, gpus: list[str], is_lasting: bool
+        ) -> bytes:
+            """`is_lasting` if Ray outlives the driver."""
             import socket
             import sys
 
@@ -335,20 +363,30 @@ def _actor_class() -> type:
             sys.path += [path for path in module_paths if path not in sys.path and os.path.exists(path)]
             where = f"{sys.executable} on {socket.gethostname()}"
             advice = f"install waypost {version} on every node, or name it in the job's runtime_env"
+            self._is_running = True
             try:
                 found = import_module("waypost").__version__
+                from waypost.elastic.driver.detached import withdraw_pending
                 from waypost.elastic.driver.lifeline import tie_to_driver
                 from waypost.elastic.worker_main import work
             except ImportError as error:
                 raise ImportError(f"{where} cannot import waypost ({error}); {advice}") from None
+            finally:
+                self._is_running = False
             if found != version:
                 raise ImportError(f"{where} has waypost {found}; {advice}")
             config = pickle.loads(job)
             if config.policy.mode == RESTART or config.policy.saves:
                 # Otherwise each thread that waits on a generation's store prints a C++ stack when that is closed.
                 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            tie_to_driver(config, number)
-            value = work(config, number, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+            node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+            self._is_running = True
+            try:
+                tie = tie_to_driver(config, number, lambda: withdraw_pending(ray, own_job=True) if is_lasting else None)
+            finally:
+                self._is_running = False
+            self._is_tied = True
+            value = work(config, number, node, address, tie)
             # Left to Ray, arrays would be read-only views of an object store that is about to go.
             return bytes(ray.cloudpickle.dumps(value))
 

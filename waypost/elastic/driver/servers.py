@@ -2,6 +2,7 @@
 
 import selectors
 import socket
+import struct
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -122,11 +123,13 @@ class ControlServer:
         return list(self._channels)
 
     def drop(self, worker: int) -> None:
-        """Disconnect a worker. The worker exits when its channel ends, and is killed when its lifeline does."""
+        """Disconnect a worker. The worker exits when its channel ends, and is killed when its lifeline is reset."""
         self._drop_pulse(worker)
         if (lifeline := self._lifelines.pop(worker, None)) is not None:
             self._selector.unregister(lifeline)
-            _disconnect(lifeline)
+            # An ordinary close is what a worker sees of the driver's death, after which it would save.
+            lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            lifeline.close()
         if (channel := self._channels.pop(worker, None)) is not None:
             self._selector.unregister(channel.connection)
             _disconnect(channel.connection)

@@ -23,6 +23,7 @@ from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import connect_store
+from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import BatchSchedule, StepAttempt
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import CorruptError, MismatchError, NotFoundError, PeerError, StateError, UsageError, WaypostError
@@ -119,6 +120,14 @@ class PipelineLoop(BaseLoop):
             if self._in_group:
                 self._leave_after_saves(waits_for_all=True)
             self._await_orders(done=True)
+
+    def parts(self) -> tuple[dict[int, Version], int]:
+        return dict(self.layers.versions), self.layers.shared + 1
+
+    def save_parts(self, step: int, parts: list[int], group: Any, term: int) -> None:
+        state, metrics = self.layers.named_state([*dict.fromkeys([*parts, self.layers.shared])]), self._metrics
+        parent = self.stage.plan.parent if group is None or group.rank() == 0 else None
+        self._checkpoints.save_now(state, group, term, step, metrics | self._sample_order, self.stage.lineage, parent)
 
     def _stays_after(self, error: BaseException) -> bool:
         """If the job has a root, stay even without layers: this worker may have the only snapshot of another stage."""

@@ -43,6 +43,11 @@ class JobPolicy:
         return self.saves or self.program_saves
 
     @property
+    def orphan_timeout(self) -> float:
+        """How long a worker may outlive its driver: time to get to the end of an evaluation, and then to save."""
+        return self.idle_timeout + self.hang_timeout
+
+    @property
     def takes_snapshots(self) -> bool:
         return self.snapshot_every is not None and self.recovery.uses_copies
 

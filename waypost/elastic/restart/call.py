@@ -22,9 +22,11 @@ from waypost.elastic.restart.interrupting import InterruptibleCall, ProgramSigna
 from waypost.elastic.worker.checkpoint_client import saved_message
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.device_watch import ProgramGpu
+from waypost.elastic.worker.orphan_board import await_orphans
 from waypost.errors import StateError, some_of
 from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.ray_connection import check_outlasts_job
+from waypost.universal_format.storage import open_storage
 
 _PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
 _ALL_RANKS = "checkpointers"
@@ -103,9 +105,18 @@ class ProgramCall(InterruptibleCall):
         self._agree_on_pausing(_AT_A_BOUNDARY)
         self._check()
 
+    def newest(self) -> UnsavedSnapshot | None:
+        """The program's root, and the newest step that the nodes' memory may hold. None if there is nothing to save."""
+        for engine in [*self._open]:
+            if self._is_main(engine) and (step := self.step or self.resumed):
+                return UnsavedSnapshot.left_by(engine, step)
+        return self.unsaved
+
     def opened(self, engine: ObservedEngine) -> None:
         super().opened(engine)
         check_outlasts_job(engine.url)
+        storage = open_storage(engine.location, engine.options.storage_options)
+        await_orphans(self._client, storage, engine.options.timeout, self._check, warns=not self.groups.rank)
         # `opening` counted it as spanning all ranks, since its size was not known yet.
         self._calls[_ALL_RANKS] -= 1
         self._count(engine)

@@ -8,6 +8,7 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
 from waypost.elastic.restart.base_runner import Runner
 from waypost.elastic.restart.call import ProgramCall
+from waypost.elastic.restart.interrupting import UnsavedSnapshot
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.step import seed_generators
 from waypost.universal_format.log_records import FencingToken
@@ -39,6 +40,10 @@ class RestartRunner(Runner[ProgramCall]):
                     return returned[0]
                 del returned
             self._finish(call)
+
+    def newest(self) -> UnsavedSnapshot | None:
+        """Any thread may ask."""
+        return self._unsaved if (call := self._call) is None else call.newest()
 
     def _begin(self, form: Form) -> ProgramCall:
         call = ProgramCall(self._client, self._signals, self._gpu, form)

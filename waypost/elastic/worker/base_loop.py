@@ -7,17 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from msgspec.structs import replace
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import gathers, messages
+from waypost.elastic.worker.checkpoint_client import CUT_SHORT, CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
+from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import BEFORE, BatchSchedule, Step, StepAttempt, seed_generators
 from waypost.elastic.worker.tracked import StepUndoLog, TrackedState
 from waypost.errors import StateError, UsageError, some_of
@@ -45,8 +48,20 @@ class RankZeroObjects(dict[object, Any]):
             self.clear()
 
 
+class Standing(NamedTuple):
+    """Where a loop stands, for the thread that saves its state if the driver dies."""
+
+    has_state: bool  # the job's state, or a part of it, that the root may lack
+    attempt: StepAttempt | None
+    is_applied: bool  # whether an optimizer has stepped in that attempt
+    was_left: bool
+    saving: int | None  # the step of a save that is under way
+
+
 class BaseLoop(ABC):
     """A worker's state machine. In a generation it runs steps; otherwise it sends `Ready` and awaits an order."""
+
+    _checkpoints: CheckpointClient
 
     def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
         config = client.config
@@ -132,6 +147,25 @@ class BaseLoop(ABC):
 
     def reshard(self) -> None:  # noqa: B027
         """Put a sharded model's own parameters back in place of the copies that a forward pass has gathered."""
+
+    def standing(self) -> Standing:
+        has_state = self._has_state and not self.is_released
+        return Standing(has_state, self._attempt, self._is_applied, self._was_left, self._checkpoints.pending_step)
+
+    def cut_body_short(self) -> None:
+        """Count the committed step now. The trainer must be held, and never get to the end of the loop's body."""
+        assert self._attempt is not None and self._attempt.decision is not None
+        self._attempt.decision = replace(self._attempt.decision, save=None, regroup=False)
+        self._end_step()
+        self._metrics = self._metrics | {CUT_SHORT: 1}
+
+    @abstractmethod
+    def parts(self) -> tuple[dict[int, Version], int]:
+        """The parts of the job's state that this worker has, by their numbers, and how many there are in all."""
+
+    @abstractmethod
+    def save_parts(self, step: int, parts: list[int], group: Any, term: int) -> None:
+        """With no driver: save these parts together with the other ranks of `group`, and wait for the commit."""
 
     def check_scheduler(self) -> None:
         optimizers = self.tracked.optimizers

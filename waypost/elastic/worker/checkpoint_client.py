@@ -19,6 +19,7 @@ from waypost.checkpoint.state.start import merged, start_of
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.protocol.messages import Note, Saved
 from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.orphan_board import await_orphans
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, start_daemon, supervise
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import MANIFEST_FILE, InitialSetup, Manifest
@@ -26,6 +27,8 @@ from waypost.universal_format.run_listing import locate, read_run
 from waypost.universal_format.storage import Storage, open_storage
 from waypost.universal_format.verify import find_damage
 
+# A checkpoint has this metric if the loop's body had not run to its end in the last step.
+CUT_SHORT = "body_cut_short"
 _REPORT_SECONDS = 10.0
 # Calls the function that it is given, and returns the result.
 _Run = Callable[[Callable[[], Any]], Any]
@@ -50,6 +53,12 @@ class CheckpointClient:
         self.is_writing = False
         self._health: DivergenceJudge | None = None
         self._reporter: threading.Thread | None = None
+        self._last_step = 0
+
+    @property
+    def pending_step(self) -> int | None:
+        """The step of the last save, while that is under way and this worker is to report it."""
+        return self._last_step if (reporter := self._reporter) is not None and reporter.is_alive() else None
 
     def note_masks(self, state: dict[str, Any]) -> None:
         """Record which tensors are non-finite on purpose. Call it before training, which may diverge before a save."""
@@ -61,6 +70,7 @@ class CheckpointClient:
         """Fill the whole state from the newest checkpoint, if there is one, and return its step and metrics."""
         if not self._root:
             return 0, {}
+        await_orphans(self._client, self._storage(), self._timeout, warns=self._is_first)
         self.open(state)
         engine = self._engine
         assert engine is not None
@@ -79,6 +89,7 @@ class CheckpointClient:
 
     def newest(self, damaged: Sequence[str]) -> tuple[str, Manifest] | None:
         """The URL and manifest of the newest finite checkpoint that is not `damaged`. None if the run has none."""
+        await_orphans(self._client, self._storage(), self._timeout)
         return supervise(lambda: self._find_newest(damaged), self._timeout)
 
     def verify(self, url: str, part: int, parts: int) -> None:
@@ -101,6 +112,9 @@ class CheckpointClient:
         if changed := [f"{key} was {saved[key]:g}" for key in order if saved.get(key, order[key]) != order[key]]:
             warning = f"when step {step} was saved {', '.join(changed)}, so the samples come in another order now"
             self._client.send(Note("order changed", {}, warning))
+        if saved.get(CUT_SHORT):
+            warning = f"step {step} was saved during a long evaluation, after the driver had died; whatever the loop's "
+            self._client.send(Note("resuming", {}, f"{warning}body would have done after that is missing"))
 
     def open(self, state: dict[str, Any], connect: Callable[[], Any] = lambda: None, run: _Run = call) -> None:
         """Open an engine, which then reserves its memory in the background. `connect` gives its group, if any."""
@@ -132,11 +146,34 @@ class CheckpointClient:
         self._engine.set_lineage(lineage)
         handle = self._engine.save(step, metrics=metrics)
         if reports and self._is_first:
+            self._last_step = step
             self._reporter = start_daemon("waypost-saved", self._report_when_saved, step, handle)
 
     def snapshot(self, step: int, metrics: dict[str, float], *, block: bool) -> SaveHandle:
         assert self._engine is not None
         return self._engine.snapshot(step, metrics=metrics, block=block)
+
+    def save_now(
+        self,
+        state: dict[str, Any],
+        group: Any,
+        term: int,
+        step: int,
+        metrics: dict[str, float],
+        lineage: Iterable[Any] = (),
+        parent_step: int | None = None,
+    ) -> None:
+        """Save with a new engine over `group`, in place of the pending saves, and wait for the commit."""
+        if (aborting := self.abort(errors.PeerError("the driver has died"))) is not None:
+            aborting.join(_REPORT_SECONDS)  # so that its staging memory is free again
+        # A copy, since an earlier call may have been abandoned and still be running.
+        writer = copy(self)
+        writer._group = None
+        with writer._new_engine(state, group) as engine:
+            writer._engine = engine
+            writer.begin_writing(term, parent_step)
+            engine.set_lineage(lineage)
+            engine.save(step, metrics=metrics).wait()
 
     def report_failure(self, step: int, error: errors.WaypostError) -> None:
         if self._is_first:
@@ -162,10 +199,10 @@ class CheckpointClient:
 
         run(close)
 
-    def abort(self, error: errors.WaypostError) -> None:
+    def abort(self, error: errors.WaypostError) -> threading.Thread | None:
         """Give up the pending saves, whose group is gone. Once this returns, the tensors may be overwritten."""
         if (engine := self._engine) is None:
-            return
+            return None
         self._engine, self._reporter, self.is_writing = None, None, False
         engine.fence()
 
@@ -173,7 +210,7 @@ class CheckpointClient:
             streams.select(torch.device(self._config.device))
             engine.abort(error)
 
-        start_daemon("waypost-abort-saves", abort)
+        return start_daemon("waypost-abort-saves", abort)
 
     def _new_engine(self, state: dict[str, Any], group: Any) -> Engine:
         group, memory = group or self._group, self._group is not None

@@ -23,7 +23,7 @@ from waypost.elastic.worker.pulse import start_pulse
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
 from waypost.runtime.deadlines import BackgroundCall, start_daemon
-from waypost.runtime.sockets import open_connection, receive, send
+from waypost.runtime.sockets import open_connection, receive, send, shut_down
 
 T = TypeVar("T")
 
@@ -99,6 +99,10 @@ class ControllerClient:
         # These two are called on the client's thread, so they must not block.
         self.on_signal: Callable[[Signal], None] = lambda _: None
         self.heartbeat_fields: Callable[[], dict[str, Any]] = dict
+        # Called on the client's thread once the connection has ended. The process exits when it returns.
+        self.on_disconnect: Callable[[], None] = lambda: None
+        self.is_orphaned = False  # the driver has died, so no message will come any more
+        self.last_order: messages.Form | messages.Commit | None = None
         # Unbounded, since the controller sends only a few messages before it waits to hear from this worker.
         self._inbox: deque[ToWorker] = deque()
         # By key, what the members of the newest generation have shared.
@@ -130,6 +134,8 @@ class ControllerClient:
         try:
             with self._sending:
                 send(self._socket, data)
+        except ConnectionError:
+            shut_down(self._socket)  # the client's thread then finds out what has become of the driver
         except OSError:
             self._exit()
 
@@ -207,6 +213,11 @@ class ControllerClient:
             if group.generation <= generation:
                 group.abort_nccl()
 
+    def revoke_generation(self) -> None:
+        """End the present generation in the controller's stead."""
+        if self.last_order is not None and self.revoked < self.last_order.generation:
+            self.handle(Revoke(self.last_order.generation))
+
     def trainer_stack(self) -> str:
         return _stack_of(self._trainer_frames())
 
@@ -224,13 +235,18 @@ class ControllerClient:
         try:
             while True:
                 if poller.poll(1000 * max(beaten + self._beat_seconds - monotonic(), 0)):
-                    self._handle(decoder.decode(receive(self._socket, MAX_MESSAGE_BYTES)))
+                    self.handle(decoder.decode(receive(self._socket, MAX_MESSAGE_BYTES)))
                     heard = monotonic()
                 elif monotonic() - heard > self._silence:
                     return
                 if monotonic() - beaten >= self._beat_seconds:
                     beaten = monotonic()
                     self._beat()
+        except ConnectionError:
+            try:
+                self.on_disconnect()
+            except BaseException:
+                traceback.print_exc()
         except (OSError, PeerError):
             pass
         except BaseException:
@@ -238,7 +254,8 @@ class ControllerClient:
         finally:
             self._exit()
 
-    def _handle(self, message: ToWorker) -> None:
+    def handle(self, message: ToWorker) -> None:
+        """Take in a message of the controller's."""
         if isinstance(message, messages.Ping):
             return
         if isinstance(message, messages.Probe):
@@ -249,6 +266,8 @@ class ControllerClient:
             # First, so that the training thread knows why it is woken.
             self.on_signal(message)
         with self._changed:
+            if isinstance(message, messages.Form | messages.Commit):
+                self.last_order = message
             if isinstance(message, Revoke):
                 self.revoked = max(self.revoked, message.generation)
             elif isinstance(message, Disband):

@@ -1,0 +1,46 @@
+"""Restart mode without a driver: the program is interrupted as after any loss, and its newest snapshot is committed."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from waypost.checkpoint.engine import Engine, Role
+from waypost.elastic.orphans.holder import Choice, Holder
+from waypost.elastic.orphans.trainer import Trainer
+from waypost.elastic.protocol.messages import Form
+from waypost.elastic.restart.interrupting import UnsavedSnapshot
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.orphan_board import Offer
+from waypost.universal_format.storage import Storage, open_storage
+
+
+class SnapshotHolder(Holder):
+    """`newest` has the program's root, and the newest step that the nodes' memory may hold."""
+
+    def __init__(self, client: ControllerClient, trainer: Trainer, newest: UnsavedSnapshot) -> None:
+        self._trainer, self._newest = trainer, newest
+        self._size = client.last_order.position.size if isinstance(client.last_order, Form) else 1
+        self._stuck_from = monotonic() + client.config.policy.unblock_timeout
+        client.revoke_generation()
+
+    def storage(self) -> Storage:
+        options = self._newest.options
+        return open_storage(self._newest.url, options.storage_options, single_writer=options.single_writer)
+
+    def offer(self) -> Offer:
+        # Its node's memory can be read even if the program never returns.
+        is_settled = self._trainer.awaits_controller or monotonic() > self._stuck_from
+        return Offer(self._newest.step, is_settled, total=self._size)
+
+    def choose(self, offers: Mapping[int, Offer], has_waited: bool) -> Choice | None:
+        """All take part, since only reading every node's memory shows which snapshot is whole."""
+        are_all_here = len(offers) >= max(offer.total for offer in offers.values())
+        if not (are_all_here or has_waited) or not all(offer.is_settled for offer in offers.values()):
+            return None
+        return Choice(max(offer.reaches for offer in offers.values()), [(worker, []) for worker in sorted(offers)])
+
+    def save(self, step: int, parts: list[int], group: Any, term: int) -> None:
+        options = replace(self._newest.options, group=group, local=group is None)
+        with Engine(self._newest.url, {"step": 0}, options, Role.SAVING) as engine:
+            engine.persist_snapshot()
