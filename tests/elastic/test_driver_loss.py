@@ -14,8 +14,10 @@ from tests.elastic import programs
 from tests.elastic.clusters import assert_saved_undisturbed, eventually, stat_of, undisturbed
 from tests.elastic.orphaned import KillableJob, saved_steps
 from tests.elastic.pipeline import model as pipelines
+from tests.elastic.replicas import model as sharded
 from tests.elastic.training import assert_identical, events_of, is_first, trainer, wait_until
 from waypost import elastic
+from waypost.elastic.driver.event_log import parse_events
 from waypost.elastic.orphans import loop as orphaned_loop
 from waypost.elastic.protocol.messages import Commit
 from waypost.elastic.worker import orphan_board
@@ -284,6 +286,64 @@ def test_a_stage_that_missed_the_commit_learns_it_from_another(tmp_path, root, k
     assert_pipeline_saved(root, setup, STEP + 1)
 
 
+def assert_shards_saved(root, steps):
+    assert saved_steps(root) == steps
+    sharded.assert_close({name: t.numpy() for name, t in waypost.load(root)["model"].items()}, sharded.plain(steps)[0])
+
+
+def test_shards_of_different_replicas_are_saved_from_the_middle_of_a_forward_pass(tmp_path, root, killable, forked):
+    """Each replica loses a rank with the driver, while FSDP has gathered copies in place of the parameters."""
+
+    def train(job):
+        def midway(module, *_):
+            if isinstance(module, torch.nn.LayerNorm) and torch.is_grad_enabled() and len(done) == STEP:
+                (tmp_path / f"rank {job.rank} {job.worker}").touch()
+                reach(tmp_path, job)
+                time.sleep(FOR_EVER)
+
+        done = set()
+        torch.nn.modules.module.register_module_forward_hook(midway)
+        sharded.trainer(FOR_EVER, disturb=lambda _, step, moment: moment == "between" and done.add(step.number))(job)
+
+    job = killable(train, reached=4, workers=4, replica_size=2)
+    for rank in (0, 3):
+        job.freeze(int(next(tmp_path.glob(f"rank {rank} *")).name.split()[2]))
+    job.kill_driver()
+    job.await_workers()
+    assert_shards_saved(root, STEP)
+    result = elastic.run(sharded.trainer(8), workers=2, replica_size=2, checkpoint=root)
+    sharded.assert_close(result.value, sharded.plain(8)[0])
+
+
+def test_a_replica_clips_and_evaluates_together_without_the_driver(tmp_path, root, killable):
+    def disturb(job, step, moment):
+        stopping_at(tmp_path, "committed", once_orphaned)(job, step, moment)
+        if moment == "between":
+            model = job.state["model"]
+            job.state["sum"] = job.sum(lambda item: item * step.number + 0 * model(torch.ones(1, 8)).item(), range(5))
+            job.state["all"] = job.gather(lambda item: item + step.number, range(3))
+
+    def train(job):
+        job.track(sum=0.0, all=[])
+        sharded.trainer(FOR_EVER, disturb=disturb)(job)
+
+    job = killable(train, reached=2, workers=2, replica_size=2)
+    job.kill_driver()
+    job.await_workers()
+    assert_shards_saved(root, STEP + 1)
+    assert (waypost.load(root)["sum"], waypost.load(root)["all"]) == (10 * STEP, [STEP, STEP + 1, STEP + 2])
+
+
+def test_a_shard_that_no_worker_has_comes_from_the_snapshot(tmp_path, root, killable):
+    train = impatient(sharded.trainer(FOR_EVER, disturb=stopping_at(tmp_path, "backward")))
+    job = killable(train, reached=2, workers=2, replica_size=2, nodes=["a", "b"])
+    job.wait_for("snapshot", step=STEP)
+    job.freeze(1)
+    job.kill_driver()
+    job.await_workers()
+    assert_shards_saved(root, STEP)
+
+
 @pytest.mark.parametrize("frozen", [[], [1]])
 def test_restart_modes_snapshot_reaches_the_root(tmp_path, root, killable, forked, frozen):
     """The next run is on another node. With a frozen worker, its node's part comes from parity."""
@@ -308,7 +368,5 @@ def test_restart_modes_snapshot_reaches_the_root(tmp_path, root, killable, forke
 
 
 def snapshots(folder):
-    from waypost.elastic.driver.event_log import parse_events
-
     events = (event for log in folder.glob("*.jsonl") for event in parse_events(log.read_bytes()))
     return [event for event in events if event["event"] == "snapshot"]

@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from waypost.checkpoint import hooks
 from waypost.elastic.orphans.trainer import Trainer
@@ -14,6 +14,10 @@ from waypost.elastic.protocol.messages import PreemptionNotice
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.storage import open_storage
+
+if TYPE_CHECKING:
+    from waypost.elastic.restart.base_runner import Runner
+    from waypost.elastic.worker.base_loop import BaseLoop
 
 # How many heartbeat timeouts a new GPU gets for its first kernel, since making a CUDA context can take long.
 _FIRST_KERNEL_TIMEOUTS = 6
@@ -38,12 +42,14 @@ def work(config: WorkerConfig, number: int, node: str, address: str, lease: Leas
     """
     client = ControllerClient(config, number, node, address)
     context, hooks.registry.fencing_token = None, FencingToken(config.job)
-    runner, trainer = None, Trainer()
+    runner: Runner[Any] | None = None
+    trainer = Trainer()
 
     def on_disconnect() -> None:
         if lease is not None and lease.has_driver_died(_LIFELINE_SECONDS):
             try:
-                _save_as_orphan(client, trainer, lease, context and context.loop, runner and runner.newest())
+                if (running := runner or (context.loop if context else None)) is not None:
+                    _save_as_orphan(client, trainer, lease, running)
                 flush_output()
             except BaseException:
                 traceback.print_exc()
@@ -66,7 +72,7 @@ def work(config: WorkerConfig, number: int, node: str, address: str, lease: Leas
         elif config.policy.sharded:
             from waypost.elastic.replicas.runner import ReplicaRunner
 
-            value = ReplicaRunner(client).run()
+            value = (runner := ReplicaRunner(client)).run()
         else:
             from waypost.elastic.job import JobContext, run_loop_mode
 
@@ -86,17 +92,18 @@ def work(config: WorkerConfig, number: int, node: str, address: str, lease: Leas
     return value
 
 
-def _save_as_orphan(client: ControllerClient, trainer: Trainer, lease: Lease, loop: Any, snapshot: Any) -> None:
-    if loop is None and snapshot is None:
-        return
+def _save_as_orphan(
+    client: ControllerClient, trainer: Trainer, lease: Lease, running: "Runner[Any] | BaseLoop"
+) -> None:
     from waypost.elastic.orphans.agreement import save_without_driver
     from waypost.elastic.orphans.loop import LoopHolder
-    from waypost.elastic.restart.orphaned import SnapshotHolder
+    from waypost.elastic.worker.base_loop import BaseLoop
 
     client.is_orphaned = True
     client.wake()
-    holder = SnapshotHolder(client, trainer, snapshot) if loop is None else LoopHolder(loop, trainer)
-    save_without_driver(client, holder, lease.renew)
+    holder = LoopHolder(running, trainer) if isinstance(running, BaseLoop) else running.orphaned(trainer)
+    if holder is not None:
+        save_without_driver(client, holder, lease.renew)
 
 
 def _device_fault(config: WorkerConfig, seconds: float) -> str:

@@ -116,7 +116,9 @@ def _init_ray(address: str, **options: Any) -> None:
     ray.init(address, logging_level=logging.ERROR, **options)
 
 
-def start_local_ray(serves_metrics: bool = False, has_runtime_env: bool = False, workers_outlive: bool = False, **options: Any) -> None:
+def start_local_ray(
+    serves_metrics: bool = False, has_runtime_env: bool = False, workers_outlive: bool = False, **options: Any
+) -> None:
     """Start a one-node Ray. Call this on a long-lived thread, since Ray's processes end with that thread.
 
     With `workers_outlive`, a worker that clears its parent-death signal does not, and must then see to its own end.

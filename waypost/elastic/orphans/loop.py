@@ -18,7 +18,7 @@ from waypost.checkpoint.torch_compat.optimizers import is_mid_step
 from waypost.data.loader import DataLoader
 from waypost.elastic.orphans.holder import Holder
 from waypost.elastic.orphans.trainer import Trainer
-from waypost.elastic.protocol.messages import COMMIT, Commit
+from waypost.elastic.protocol.messages import COMMIT, RENDEZVOUS, Commit
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.orphan_board import Offer
 from waypost.universal_format.storage import Storage, open_storage
@@ -42,10 +42,12 @@ class LoopHolder(Holder):
 
     def offer(self) -> Offer | None:
         loop, client = self._loop, self._client
-        if not self._is_held:
+        if not self._is_held and loop.standing().has_state:
             self._settle()
         # A worker that has failed for good awaits its end, perhaps with half an update.
         if not (standing := loop.standing()).has_state or self._trainer.is_in(client.await_kill):
+            self._is_held = False
+            self._trainer.release()
             return None
         commit = client.last_order if isinstance(client.last_order, Commit) else None
         parts, total = loop.parts()
@@ -95,7 +97,8 @@ class LoopHolder(Holder):
     def _can_stand_still(self) -> bool:
         loop, attempt, order = self._loop, self._loop.standing().attempt, self._client.last_order
         if attempt is None or loop.standing().was_left:
-            return self._trainer.awaits_controller and (attempt is None or not attempt.entered)
+            is_waiting = self._trainer.awaits_controller or self._client.phase == RENDEZVOUS
+            return is_waiting and (attempt is None or not attempt.entered)
         if not attempt.entered:
             if self._trainer.is_in(type(loop).finish):
                 return self._trainer.awaits_controller

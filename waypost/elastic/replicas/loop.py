@@ -14,10 +14,11 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.sharding import Sharding
 from waypost.elastic.replicas.step import ShardedStep, ShardState
-from waypost.elastic.worker.base_loop import consumer_of
+from waypost.elastic.worker.base_loop import Standing, consumer_of
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.default_group import refuse_replica_collectives
+from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
 from waypost.elastic.worker.tracked import TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
@@ -64,6 +65,22 @@ class ShardedLoop(DataParallelLoop):
 
     def reshard(self) -> None:
         self._sharding.reshard()
+
+    def any_rank(self, flag: bool) -> bool:
+        return self._call.any_rank(flag)
+
+    def standing(self) -> Standing:
+        # A broken replica's function is ending, perhaps with half an update. A kept shard is not in the state yet.
+        found = super().standing()
+        return found._replace(has_state=found.has_state and self._kept is None and not self._call.over.is_set())
+
+    def parts(self) -> tuple[dict[int, Version], int]:
+        return {self._call.groups.rank: (self.number, 0)}, self._call.groups.size
+
+    def save_parts(self, step: int, parts: list[int], group: Any, term: int) -> None:
+        # The GPU may be waiting for a partner that is held. FSDP's collectives never write to the shards themselves.
+        self._call.groups.abort_nccl()
+        super().save_parts(step, parts, group, term)
 
     def keep_shard(self) -> KeptShard | None:
         """Once the function has ended early: this worker's shard, if that is exactly the one of a step boundary."""

@@ -5,11 +5,16 @@ from typing import Any
 
 from torch.distributed.device_mesh import init_device_mesh
 
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.elastic.job import Job, JobContext, call_function
+from waypost.elastic.orphans.holder import Holder
+from waypost.elastic.orphans.trainer import Trainer
 from waypost.elastic.protocol import messages
 from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.loop import KeptShard, ShardedLoop
+from waypost.elastic.replicas.orphaned import ShardHolder
 from waypost.elastic.restart.base_runner import Runner
+from waypost.elastic.restart.interrupting import UnsavedSnapshot
 from waypost.elastic.worker.controller_client import ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.step import seed_generators
 
@@ -19,6 +24,7 @@ class ReplicaRunner(Runner[ReplicaCall]):
         self._disbanded = 0  # the newest replica that the controller has ended
         super().__init__(client)
         self._kept: KeptShard | None = None
+        self._context = JobContext()  # of the call that is under way
 
     def run(self) -> Any:
         fault = ""
@@ -37,6 +43,15 @@ class ReplicaRunner(Runner[ReplicaCall]):
                     return returned[0]
             self._finish(call)
 
+    def orphaned(self, trainer: Trainer) -> Holder | None:
+        config, loop, order = self._config, self._context.loop, self._client.last_order
+        if config.checkpoint is None:
+            return None
+        # The newest step that this worker knows of, and so the newest that a snapshot on its node may have.
+        step = max(self._unsaved.step if self._unsaved else 0, order.step if order else 0, loop.number if loop else 0)
+        options = CheckpointerOptions(signals=(), **config.checkpoint_options)
+        return ShardHolder(self._client, trainer, UnsavedSnapshot(step, config.checkpoint, options), loop)
+
     def _await_assembly(self, fault: str) -> messages.Assemble:
         client = self._client
         holds, unsaved = self._kept and self._kept.step, self._unsaved and self._unsaved.step
@@ -50,7 +65,7 @@ class ReplicaRunner(Runner[ReplicaCall]):
 
     def _attempt(self, call: ReplicaCall) -> tuple[list[Any], str]:
         """Call the function. Returns a list with its value if the job is over, and what broke the replica, if any."""
-        context = JobContext()
+        context = self._context = JobContext()
         if self._kept is not None and self._kept.rank != call.groups.rank:
             self._kept = None
         try:
@@ -74,6 +89,8 @@ class ReplicaRunner(Runner[ReplicaCall]):
                 self._kept = loop.keep_shard() if self._gpu.drain() else None
             flush_output()
             return [], "" if was_told else cause_elsewhere or ""
+        finally:
+            self._context = JobContext()
 
     def _call_function(self, call: ReplicaCall, context: JobContext) -> Any:
         def new_loop(*arguments: Any) -> ShardedLoop:

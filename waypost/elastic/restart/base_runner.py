@@ -16,6 +16,8 @@ from waypost.checkpoint import hooks
 from waypost.checkpoint.device import nccl
 from waypost.checkpoint.engine import Engine, Role
 from waypost.elastic.job import call_function, configure_torch
+from waypost.elastic.orphans.holder import Holder
+from waypost.elastic.orphans.trainer import Trainer
 from waypost.elastic.protocol import messages
 from waypost.elastic.restart.groups import take_over_torch
 from waypost.elastic.restart.interrupting import InterruptibleCall, ProgramSignals, UnsavedSnapshot
@@ -55,6 +57,10 @@ class Runner(ABC, Generic[CallT]):
     @abstractmethod
     def run(self) -> Any:
         """Follow the controller's orders until the job is over, and return the function's value."""
+
+    @abstractmethod
+    def orphaned(self, trainer: Trainer) -> Holder | None:
+        """Called on the client's thread once the driver has died. None if this worker has nothing to save."""
 
     @abstractmethod
     def _on_signal(self, message: messages.Signal) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 from waypost.checkpoint.engine import Engine, Role
 from waypost.elastic.orphans.holder import Choice, Holder
 from waypost.elastic.orphans.trainer import Trainer
-from waypost.elastic.protocol.messages import Form
 from waypost.elastic.restart.interrupting import UnsavedSnapshot
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.orphan_board import Offer
@@ -16,13 +15,11 @@ from waypost.universal_format.storage import Storage, open_storage
 
 
 class SnapshotHolder(Holder):
-    """`newest` has the program's root, and the newest step that the nodes' memory may hold."""
+    """`newest` has the program's root, and the newest step that the nodes' memory may hold. `size` ranks took it."""
 
-    def __init__(self, client: ControllerClient, trainer: Trainer, newest: UnsavedSnapshot) -> None:
-        self._trainer, self._newest = trainer, newest
-        self._size = client.last_order.position.size if isinstance(client.last_order, Form) else 1
+    def __init__(self, client: ControllerClient, trainer: Trainer, newest: UnsavedSnapshot, size: int) -> None:
+        self._trainer, self._newest, self._size = trainer, newest, size
         self._stuck_from = monotonic() + client.config.policy.unblock_timeout
-        client.revoke_generation()
 
     def storage(self) -> Storage:
         options = self._newest.options

@@ -4,11 +4,13 @@ from typing import Any
 
 from waypost.checkpoint import hooks
 from waypost.elastic.job import Job, JobContext, call_function
+from waypost.elastic.orphans.holder import Holder
+from waypost.elastic.orphans.trainer import Trainer
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
 from waypost.elastic.restart.base_runner import Runner
 from waypost.elastic.restart.call import ProgramCall
-from waypost.elastic.restart.interrupting import UnsavedSnapshot
+from waypost.elastic.restart.orphaned import SnapshotHolder
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.step import seed_generators
 from waypost.universal_format.log_records import FencingToken
@@ -41,9 +43,12 @@ class RestartRunner(Runner[ProgramCall]):
                 del returned
             self._finish(call)
 
-    def newest(self) -> UnsavedSnapshot | None:
-        """Any thread may ask."""
-        return self._unsaved if (call := self._call) is None else call.newest()
+    def orphaned(self, trainer: Trainer) -> Holder | None:
+        newest = self._unsaved if (call := self._call) is None else call.newest()
+        if newest is None or not isinstance(form := self._client.last_order, Form):
+            return None
+        self._client.revoke_generation()
+        return SnapshotHolder(self._client, trainer, newest, form.position.size)
 
     def _begin(self, form: Form) -> ProgramCall:
         call = ProgramCall(self._client, self._signals, self._gpu, form)

@@ -148,6 +148,10 @@ class BaseLoop(ABC):
     def reshard(self) -> None:  # noqa: B027
         """Put a sharded model's own parameters back in place of the copies that a forward pass has gathered."""
 
+    def any_rank(self, flag: bool) -> bool:
+        """Collective in a sharded replica. Whether `flag` is true on any of its ranks."""
+        return flag
+
     def standing(self) -> Standing:
         has_state = self._has_state and not self.is_released
         return Standing(has_state, self._attempt, self._is_applied, self._was_left, self._checkpoints.pending_step)

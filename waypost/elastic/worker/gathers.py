@@ -24,6 +24,10 @@ from waypost.errors import UsageError
 Function = Callable[[Any], Any]
 
 
+class _NoControllerError(Exception):
+    """The driver has died."""
+
+
 class Gatherer:
     def __init__(self, client: ControllerClient) -> None:
         self._client = client
@@ -53,7 +57,11 @@ class Gatherer:
                     return copy_of(function(items[index]), adds=adds)
 
                 request = gathers.Gather(self._call, adds, len(items), signature, replica)
-                result = self._work(request, value_of, uploads=not shard)
+                try:
+                    result = self._work(request, value_of, loop.any_rank, uploads=not shard)
+                except _NoControllerError:
+                    # The loop's body must end before its step can be saved, so each replica now takes all the items.
+                    return pairwise_sum(value_of, 0, len(items)) if adds else [*map(value_of, range(len(items)))]
         finally:
             self._is_busy = False
             self._client.enter(phase)
@@ -75,22 +83,33 @@ class Gatherer:
             raise UsageError(f"{name} belongs between steps; inside one, step.record() gives the mean over all workers")
         return self._client.generation, attempt.number, gathers.IN_STEP if attempt.entered else gathers.BEFORE_STEP
 
-    def _work(self, first: gathers.Gather, value_of: Callable[[int], Any], uploads: bool) -> Any:
+    def _work(
+        self, first: gathers.Gather, value_of: Callable[[int], Any], any_rank: Callable[[bool], bool], uploads: bool
+    ) -> Any:
         """Do tasks until the result comes, and return that. Of a sharded replica, one worker `uploads` the values."""
-        reply = self._ask(first)
+        request: gathers.Request = first
         while True:
+            try:
+                reply = self._ask(request)
+                downloaded = () if isinstance(reply, gathers.GatherTask) else self._download(reply)
+            except _NoControllerError:
+                any_rank(True)
+                raise
+            # A dying driver may have answered only some of a replica's ranks, which must all run the same items.
+            if (isinstance(reply, gathers.GatherTask) or reply.is_result) and any_rank(False):
+                raise _NoControllerError
             if isinstance(reply, gathers.GatherTask):
                 indices = range(reply.start, reply.stop)
                 value = pairwise_sum(value_of, reply.start, reply.stop) if first.adds else [*map(value_of, indices)]
             elif reply.is_result:
-                return self._download(reply)
+                return downloaded
             else:
-                sums = [*map(decoded, self._download(reply))]
+                sums = [*map(decoded, downloaded)]
                 value = pairwise_sum(sums.__getitem__, 0, len(sums))
             data = msgspec.msgpack.encode(encoded(value)) if uploads else b""
             for start in range(0, len(data), CHUNK_BYTES):
                 self._client.send(gathers.GatherUpload(self._call, data[start : start + CHUNK_BYTES], False))
-            reply = self._ask(gathers.GatherUpload(self._call, b"", True))
+            request = gathers.GatherUpload(self._call, b"", True)
 
     def _download(self, first: gathers.GatherData) -> Any:
         data = bytearray(first.data)
@@ -105,7 +124,9 @@ class Gatherer:
         client.enter(MEETING)
         client.send(request)
         # No revoke ends this wait, since the call outlasts its generation. The watchdog bounds the others' tasks.
-        client.wait_until(lambda: bool(client.gather_replies))
+        client.wait_until(lambda: bool(client.gather_replies) or client.is_orphaned)
+        if not client.gather_replies:
+            raise _NoControllerError
         if isinstance(reply := client.gather_replies.popleft(), gathers.GatherRefused):
             raise UsageError(reply.error)
         return reply
