@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
     from waypost.data.loader import DataLoader
     from waypost.data.shielding import shield_worker
+    from waypost.data.streams.shards import Shards
     from waypost.reshard.api import ConvertReport, convert
     from waypost.universal_format.boxes import Box
 
@@ -66,6 +67,7 @@ __all__ = [
     "RestoreReport",
     "SaveHandle",
     "SaveReport",
+    "Shards",
     "SpecError",
     "StateError",
     "Stats",
@@ -92,6 +94,7 @@ _LAZY_NAMES = {
     "checkpoint.reports": ["PreemptionReport", "RestoreReport", "SaveHandle", "SaveReport", "Stats"],
     "data.loader": ["DataLoader"],
     "data.shielding": ["shield_worker"],
+    "data.streams.shards": ["Shards"],
     "reshard.api": ["ConvertReport", "convert"],
     "universal_format.boxes": ["Box"],
 }

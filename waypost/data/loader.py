@@ -1,10 +1,8 @@
 """Data loading whose position is saved and whose global order does not depend on the world size."""
 
-import copy
 import dataclasses
-import hashlib
-import random
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,23 +10,34 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
-from waypost.checkpoint.state.generators import generators_kept
-from waypost.errors import MismatchError, UsageError
+from waypost.data.feed import Feed, WorkerOptions
+from waypost.data.indexed import IndexedFeed, SampleOrder
+from waypost.data.indexed import permutation as permutation
+from waypost.data.streams.exchange import gather_bytes
+from waypost.data.streams.feed import Ranks, StreamFeed, StreamOptions
+from waypost.data.streams.shards import is_indexable
+from waypost.errors import UsageError
 
 
 class DataLoader:
-    """Yields this rank's share of each global batch of a map-style dataset, and can be saved as part of the state.
+    """Yields this rank's share of each global batch of a dataset or a stream, and can be saved as part of the state.
 
-    The order depends only on the dataset's length, the seed and the epoch, so a run resumes at the next unread sample
-    at any world size. All iterators share one position, and the epoch advances when an iterator ends.
+    The order depends on neither the world size nor the number of workers, so a run resumes at the next unread sample
+    with any of them. All iterators share one position, and the epoch advances when an iterator ends.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`.
+        dataset: Anything with `__len__` and `__getitem__`, or a stream: an `IterableDataset` of the `datasets` package,
+            `waypost.Shards`, or an iterable with `state_dict` and `load_state_dict`.
         global_batch: Samples per step, over all ranks. Shares may be uneven or empty; nothing is padded.
-        shuffle: Whether each epoch has a new permutation.
-        seed: Seeds the order, and the global generators before each `dataset[index]`. Use the same on all ranks.
+        shuffle: Whether each epoch has a new order. Without it, a stream is read in its own order.
+        seed: Seeds the order, and the global generators before samples are made. Use the same on all ranks.
         drop_last: Whether to leave out an epoch's last global batch if it is short.
         collate_fn: Turns this rank's list of samples into a batch. By default, torch's.
+        shuffle_buffer: How many samples of a stream are shuffled at a time, over all lanes. By default 1000, or none if
+            the stream has a `.shuffle()` of its own.
+        pack: Joins a stream's sequences of tokens and cuts them into rows of this length, which are then the samples.
+        lanes: Into how many parts a stream is split. A rank reads only the lanes in its share, and a worker reads whole
+            lanes. By default one for every 8 shards, as a power of two up to 64, or 1 if nothing is shuffled.
         rank: With `world_size`, sets the split by hand. By default, this process's rank in `group`.
         world_size: The number of shares. By default, the size of `group`.
         group: The data-parallel group. By default, the default group, if there is one.
@@ -41,7 +50,7 @@ class DataLoader:
         multiprocessing_context: As in `torch.utils.data.DataLoader`.
 
     Raises:
-        UsageError: The dataset is empty or not map-style, or an argument is invalid.
+        UsageError: The dataset is empty, the stream could not be resumed, or an argument is invalid.
 
     Example:
         loader = waypost.DataLoader(dataset, global_batch=64)
@@ -60,6 +69,9 @@ class DataLoader:
         seed: int = 0,
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        shuffle_buffer: int | None = None,
+        pack: int | None = None,
+        lanes: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: dist.ProcessGroup | None = None,
@@ -72,62 +84,57 @@ class DataLoader:
         multiprocessing_context: Any = None,
     ) -> None:
         self.dataset = dataset
-        self._order = _SampleOrder(
-            samples=_length(dataset),
+        options = StreamOptions(
             global_batch=_checked_int("global_batch", global_batch, 1),
             shuffle=bool(shuffle),
             seed=_checked_int("seed", seed, 0),
             drop_last=bool(drop_last),
+            shuffle_buffer=None if shuffle_buffer is None else _checked_int("shuffle_buffer", shuffle_buffer, 1),
+            pack=None if pack is None else _checked_int("pack", pack, 1),
+            lanes=None if lanes is None else _checked_int("lanes", lanes, 1),
         )
-        if not self._order.size_at(0):
-            raise UsageError(
-                f"DataLoader: drop_last leaves no batch of {global_batch} in {self._order.samples} samples; "
-                "lower global_batch or keep the last batch"
-            )
+        if shuffle_buffer and not shuffle:
+            raise UsageError("DataLoader: shuffle_buffer needs shuffle=True")
         if collate_fn is not None and not callable(collate_fn):
             raise UsageError(f"DataLoader: collate_fn must be callable, not {collate_fn!r}")
         self._given_rank_and_size = _given_rank_and_size(rank, world_size, group)
         self._group = group
-        self._sampler = _Sampler(self._order)
-        workers = _checked_int("num_workers", num_workers, 0)
+        self._workers = WorkerOptions(
+            num_workers=_checked_int("num_workers", num_workers, 0),
+            pin_memory=pin_memory,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+        )
         try:
-            self._loader = torch.utils.data.DataLoader(
-                _Batches(dataset, collate_fn or torch.utils.data.default_collate, self._order.seed),
-                batch_size=None,
-                sampler=self._sampler,
-                collate_fn=_unchanged,
-                generator=torch.Generator(),  # otherwise each new iterator would draw from the global generator
-                num_workers=workers,
-                pin_memory=pin_memory,
-                prefetch_factor=prefetch_factor,
-                persistent_workers=persistent_workers,
-                timeout=timeout,
-                worker_init_fn=worker_init_fn,
-                multiprocessing_context=multiprocessing_context,
-            )
+            self._workers.loader((), ())
         except (TypeError, ValueError) as error:
             raise UsageError(f"DataLoader: {error}") from error
-        if timeout and not workers:
+        if timeout and not num_workers:
             raise UsageError("DataLoader: timeout applies to loader workers; set num_workers too")
-        self._epoch = 0
-        self._position = 0
-        self._current_global_batch = 0
-        self._iterator: Iterator[Any] | None = None  # if set, its next batch starts at `position`
+        collate = collate_fn or torch.utils.data.default_collate
+        self._feed: IndexedFeed | StreamFeed
+        if is_indexable(dataset):
+            self._feed = IndexedFeed(dataset, _order_of(dataset, options), collate, self._workers)
+        else:
+            self._feed = StreamFeed(dataset, options, collate, self._workers)
 
     @property
     def epoch(self) -> int:
         """The epoch being read, from 0."""
-        return self._epoch
+        return self._feed.epoch
 
     @property
     def position(self) -> int:
         """Samples of this epoch handed to the loop, over all ranks. Prefetched ones do not count."""
-        return self._position
+        return self._feed.position
 
     @property
     def current_global_batch(self) -> int:
         """Samples, over all ranks, in the batch last handed out: what to divide a summed loss by."""
-        return self._current_global_batch
+        return self._feed.current_global_batch
 
     @property
     def sampler(self) -> "_EpochSetter":
@@ -138,18 +145,21 @@ class DataLoader:
         return _EpochSetter(self)
 
     def __len__(self) -> int:
-        """Batches in a whole epoch; the same on every rank."""
-        full, rest = divmod(self._order.samples, self._order.global_batch)
-        return full + (rest > 0 and not self._order.drop_last)
+        """Batches in a whole epoch; the same on every rank. For a stream it raises `TypeError`."""
+        if isinstance(self._feed, StreamFeed):
+            raise TypeError("a waypost.DataLoader of a stream has no len(); count steps, or iterate until it ends")
+        return self._feed.order.batches_from(0)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        while size := self._order.size_at(self._position):
-            batch = self._fetch()
-            self._position += size
-            self._current_global_batch = size
-            yield batch
-        self._move_to(self._epoch + 1, 0)
+        feed = self._feed
+        while has_batch_left(self):
+            ranks = self._ranks()
+            yield feed.take(ranks) if isinstance(feed, StreamFeed) else feed.take(ranks.rank, ranks.world_size)
+        self._end_epoch()
 
     def endless(self) -> Iterator[Any]:
         """Iterate without end.
@@ -160,13 +170,14 @@ class DataLoader:
         while True:
             yield from self
 
-    def state_dict(self) -> dict[str, int | bool]:
+    def state_dict(self) -> dict[str, Any]:
         """Describe the position, and what the order depends on.
 
         Returns:
-            `epoch`, `position`, `samples`, `seed` and `shuffle`. They are equal on all ranks.
+            `epoch`, `position`, what must not change at a resume, and a stream's cursors. They are plain values, and
+            equal on all ranks.
         """
-        return {"epoch": self._epoch, "position": self._position, **self._order.identity()}
+        return self._feed.state_dict()
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Check that a saved position can be loaded, and change nothing.
@@ -175,29 +186,10 @@ class DataLoader:
             state: What `state_dict` returned.
 
         Raises:
-            MismatchError: The dataset's length, `seed` or `shuffle` differs, or `state` is not a valid position.
+            MismatchError: The dataset's length, the stream's shards or an argument that decides the order differs, or
+                `state` is not a valid position.
         """
-        ours = self.state_dict()
-        if not isinstance(state, Mapping) or any(type(state.get(key)) is not type(ours[key]) for key in ours):
-            raise MismatchError(
-                f"the saved data position is not a waypost.DataLoader's, which holds {', '.join(ours)}; "
-                "leave the loader out of the restore to start the data afresh"
-            )
-        changed = [
-            f"{key} was {state[key]} and is now {value}"
-            for key, value in self._order.identity().items()
-            if state[key] != value
-        ]
-        if changed:
-            raise MismatchError(
-                f"the saved data position belongs to another order ({'; '.join(changed)}); build the loader as it "
-                "was, or leave it out of the restore to start the data afresh"
-            )
-        if not (0 <= state["epoch"] < 2**32 and 0 <= state["position"] <= self._order.samples):
-            raise MismatchError(
-                f"the saved data position (epoch {state['epoch']}, sample {state['position']}) lies outside "
-                f"a dataset of {self._order.samples} samples; restore another checkpoint"
-            )
+        self._feed.check_state_dict(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved position. An iterator that is already running continues from there.
@@ -208,50 +200,59 @@ class DataLoader:
         Raises:
             MismatchError: As for `check_state_dict`.
         """
-        self.check_state_dict(state)
-        self._move_to(state["epoch"], state["position"])
-        self._current_global_batch = 0
+        self._feed.load_state_dict(state)
 
-    def _move_to(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._iterator = epoch, position, None
+    def _end_epoch(self) -> None:
+        self._feed.next_epoch()
+        if not self._workers.persistent_workers:
+            self._feed.close()
 
-    def _fetch(self) -> Any:
-        # Detach the iterator during the fetch, so that after an error the next one starts at the same position.
-        iterator, self._iterator = self._iterator, None
-        if iterator is None:
-            self._sampler.start = (self._epoch, self._position, *self._rank_and_size())
-            iterator = iter(self._loader)
-        batch = next(iterator)
-        self._iterator = iterator
-        return batch
-
-    def _rank_and_size(self) -> tuple[int, int]:
+    def _ranks(self) -> Ranks:
         # Looked up late, so that a loader built before the default group still gets only its share.
         if self._given_rank_and_size is not None:
-            return self._given_rank_and_size
+            return Ranks(*self._given_rank_and_size, None)
         if not dist.is_initialized():
-            return 0, 1
-        return dist.get_rank(self._group), dist.get_world_size(self._group)
+            return Ranks(0, 1, None)
+        size = dist.get_world_size(self._group)
+        must_talk = size > 1 and isinstance(self._feed, StreamFeed) and self._feed.lanes > 1
+        gather = functools.partial(gather_bytes, group=self._group) if must_talk else None
+        return Ranks(dist.get_rank(self._group), size, gather)
+
+
+def feed_of(loader: DataLoader) -> Feed:
+    """The loader's position and data, for a loop that deals out each batch by itself."""
+    return loader._feed
+
+
+def is_stream(loader: DataLoader) -> bool:
+    return isinstance(loader._feed, StreamFeed)
 
 
 def torch_loader_of(loader: DataLoader) -> torch.utils.data.DataLoader[Any]:
-    """The torch DataLoader that builds this loader's batches."""
-    return loader._loader
+    """The torch DataLoader that builds the batches of a loader that is not a stream's."""
+    assert isinstance(loader._feed, IndexedFeed)
+    return loader._feed.loader
 
 
 def global_batch_of(loader: DataLoader) -> int:
-    return loader._order.global_batch
+    return loader._feed.global_batch
 
 
 def batches_left(loader: DataLoader) -> int:
-    """How many batches of the epoch are still to be handed out."""
-    full, rest = divmod(loader._order.samples - loader.position, loader._order.global_batch)
-    return full + (rest > 0 and not loader._order.drop_last)
+    """How many batches of the epoch are still to be handed out by a loader that is not a stream's."""
+    assert isinstance(loader._feed, IndexedFeed)
+    return loader._feed.order.batches_from(loader.position)
+
+
+def has_batch_left(loader: DataLoader) -> bool:
+    """Whether the epoch goes on. For a stream, all ranks must ask."""
+    feed = loader._feed
+    return bool(feed.size_in_epoch(loader._ranks()) if isinstance(feed, StreamFeed) else feed.size_in_epoch())
 
 
 def end_epoch_if_read(loader: DataLoader) -> None:
-    if not batches_left(loader):
-        loader._move_to(loader.epoch + 1, 0)
+    if not has_batch_left(loader):
+        loader._end_epoch()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -263,128 +264,23 @@ class _EpochSetter:
             end_epoch_if_read(self.loader)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Share:
-    """One rank's part of one global batch."""
-
-    epoch: int
-    indices: list[int]
-    first: int  # the global batch's first sample, which gives an empty share its shapes
-
-
-@dataclasses.dataclass(frozen=True)
-class _SampleOrder:
-    """Which samples make up each global batch."""
-
-    samples: int
-    global_batch: int
-    shuffle: bool
-    seed: int
-    drop_last: bool
-
-    def identity(self) -> dict[str, int | bool]:
-        return {"samples": self.samples, "seed": self.seed, "shuffle": self.shuffle}
-
-    def size_at(self, position: int) -> int:
-        """Size of the global batch that starts at `position`; 0 at the end of the epoch."""
-        size = min(self.global_batch, self.samples - position)
-        return 0 if self.drop_last and size < self.global_batch else size
-
-    def shares(self, epoch: int, position: int, rank: int, world_size: int) -> Iterator[_Share]:
-        order = permutation(self.samples, self.seed, epoch) if self.shuffle else range(self.samples)
-        while size := self.size_at(position):
-            each, extra = divmod(size, world_size)
-            start = position + rank * each + min(rank, extra)
-            indices = order[start : start + each + (rank < extra)]
-            yield _Share(epoch, [int(index) for index in indices], int(order[position]))
-            position += size
-
-
-def permutation(samples: int, seed: int, epoch: int) -> Any:
-    """The order of the samples in one epoch."""
-    # RandomState's stream is frozen across NumPy releases; Generator's and torch's are not.
-    return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(samples)
-
-
-class _Sampler:
-    """Tells torch's loader what to fetch. Shares carry their epoch, so persistent workers hold no state."""
-
-    def __init__(self, order: _SampleOrder) -> None:
-        self._order = order
-        self.start = (0, 0, 0, 1)  # epoch, position, rank, world size
-
-    def __iter__(self) -> Iterator[_Share]:
-        return self._order.shares(*self.start)
-
-
-class _Batches(torch.utils.data.Dataset[Any]):
-    """Builds the batch for a share, in whichever process is asked."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
-        self.dataset = dataset
-        self._collate = collate
-        self._seed = seed
-
-    def __getitem__(self, share: _Share) -> Any:
-        with generators_kept():
-            if share.indices:
-                return self._build(share.epoch, share.indices)
-            # Collate functions cannot take an empty list.
-            return _emptied(self._build(share.epoch, [share.first]), self._build(share.epoch, [share.first] * 2))
-
-    def _build(self, epoch: int, indices: list[int]) -> Any:
-        samples = []
-        for index in indices:
-            _seed_generators(f"sample {self._seed} {epoch} {index}")
-            samples.append(self.dataset[index])
-        _seed_generators(f"collate {self._seed} {epoch} {indices[0]}")
-        return self._collate(samples)
-
-
-def _seed_generators(key: str) -> None:
-    # All three generators are Mersenne Twisters, so one seed for all would correlate their noise.
-    digest = hashlib.blake2b(key.encode(), digest_size=16).digest()
-    random.seed(int.from_bytes(digest[:8], "little"))
-    np.random.seed(int.from_bytes(digest[8:12], "little"))
-    torch.default_generator.manual_seed(int.from_bytes(digest[12:], "little"))
-
-
-def _emptied(one: Any, two: Any) -> Any:
-    """Extrapolate an empty batch from a batch of `one` sample and a batch of `two`."""
-    if isinstance(one, torch.Tensor | np.ndarray) and one.ndim == two.ndim > 0:
-        return one[tuple(slice(max(0, 2 * a - b)) for a, b in zip(one.shape, two.shape, strict=True))]
-    if isinstance(one, torch.Tensor | np.ndarray | np.number | int | float) and not getattr(one, "ndim", 0):
-        return one if one == two else one * 0
-    if isinstance(one, MutableMapping):
-        emptied = copy.copy(one)
-        emptied.update({key: _emptied(value, two[key]) for key, value in one.items()})
-        return emptied
-    if isinstance(one, list | tuple):
-        items = [_emptied(a, b) for a, b in zip(one, two, strict=True)] if len(one) == len(two) else []
-        return type(one)(*items) if hasattr(one, "_fields") else type(one)(items)
-    if dataclasses.is_dataclass(one) and not isinstance(one, type):
-        names = [field.name for field in dataclasses.fields(one) if field.init]
-        return dataclasses.replace(one, **{name: _emptied(getattr(one, name), getattr(two, name)) for name in names})
-    if one is two or isinstance(one, str | bytes):
-        return one
-    raise UsageError(
-        f"DataLoader: this rank's share of a batch is empty, and an empty {type(one).__name__} cannot be made; "
-        "collate into tensors, lists, dicts or dataclasses, or use drop_last with a global_batch of at least the "
-        "world size"
-    )
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _length(dataset: Any) -> int:
-    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if not indexable or isinstance(dataset, torch.utils.data.IterableDataset):
-        raise UsageError(f"DataLoader needs a dataset with __len__ and __getitem__, not a {type(dataset).__name__}")
+def _order_of(dataset: Any, options: StreamOptions) -> SampleOrder:
+    if type(dataset).__name__ in ("DatasetDict", "IterableDatasetDict"):
+        raise UsageError(f"DataLoader needs one split of this {type(dataset).__name__}: one of {list(dataset)}")
+    if given := [name for name in ("shuffle_buffer", "pack", "lanes") if getattr(options, name)]:
+        raise UsageError(
+            f"DataLoader: {given[0]} is for streams, and a {type(dataset).__name__} is indexed; pass "
+            "dataset.to_iterable_dataset() or waypost.Shards(files, read)"
+        )
     if not len(dataset):
         raise UsageError("DataLoader: the dataset is empty")
-    return len(dataset)
+    order = SampleOrder(len(dataset), options.global_batch, options.shuffle, options.seed, options.drop_last)
+    if not order.size_at(0):
+        raise UsageError(
+            f"DataLoader: drop_last leaves no batch of {order.global_batch} in {order.samples} samples; "
+            "lower global_batch or keep the last batch"
+        )
+    return order
 
 
 def _checked_int(name: str, value: Any, lowest: int) -> int:
