@@ -16,7 +16,7 @@ import torch
 
 from tests.ranks import _context
 from waypost.elastic.controller import lateness
-from waypost.elastic.controller.events import Draining, Lost
+from waypost.elastic.controller.events import Draining, Lost, Placed
 from waypost.elastic.driver import ray_adapter
 
 # In a worker that has simulated GPUs: their controls.
@@ -110,6 +110,7 @@ class ForkedCluster:
                 theirs.close()
                 self._running[number] = node, process, ours
                 del self._pending[number]
+                self._post(Placed(number))
 
     def _with_device(self, number, node):
         """A worker takes the first GPU with room for it, and where there is none it shares the least busy."""

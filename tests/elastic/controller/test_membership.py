@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.elastic.controller.scripted import Script
-from waypost.elastic.controller.events import Draining, End, Heard, Lost, Scale
+from waypost.elastic.controller.events import Draining, End, Heard, Lost, Placed, Scale
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import RESTART, JobPolicy
@@ -263,3 +263,14 @@ def calls_for(size, mode):
 def test_the_work_for_each_worker_does_not_grow_with_their_number(mode):
     for few, many in zip(calls_for(200, mode), calls_for(2000, mode), strict=True):
         assert many < 13 * few
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_the_first_generation_waits_a_while_for_a_worker_that_has_room_but_no_process_yet(arrives):
+    script = Script(1, 3, started=0)
+    script.tell(Placed(0), Placed(1))
+    script.start(1)
+    script.wait(20)
+    assert not script.worlds
+    script.start(1) if arrives else script.wait(11)
+    assert script.worlds == [[0, 1] if arrives else [0]]

@@ -11,6 +11,12 @@ class Heard(NamedTuple):
     message: Hello | FromWorker
 
 
+class Placed(NamedTuple):
+    """The cluster has room for a worker that was asked for, so its process is about to start."""
+
+    worker: int
+
+
 class Lost(NamedTuple):
     """A worker's process or connection has ended."""
 
@@ -64,7 +70,19 @@ class RootWriteFailed(NamedTuple):
     """The driver could not write to the root. Only a worker's save can tell whether that matters."""
 
 
-Event = Heard | Lost | PulseFelt | Draining | Undrain | SaveRequested | Scale | Stop | RootTakenOver | RootWriteFailed
+Event = (
+    Heard
+    | Placed
+    | Lost
+    | PulseFelt
+    | Draining
+    | Undrain
+    | SaveRequested
+    | Scale
+    | Stop
+    | RootTakenOver
+    | RootWriteFailed
+)
 
 
 class LaunchWorker(NamedTuple):

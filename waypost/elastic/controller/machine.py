@@ -115,6 +115,8 @@ class Controller:
                 loud = worker.state is not WorkerState.PENDING and not worker.evict_reason
                 state.log_about(worker, "worker lost", f"{worker} is lost: {why}" if loud else "", why=why)
                 self._on_lost(worker, f"{worker} is lost: {why}")
+            case events.Placed(number) if number in state.workers:
+                state.workers[number].is_placed = True
             case events.PulseFelt(number) if number in state.workers:
                 self._mode.on_pulse(state.workers[number])
             case events.Draining(node) if node not in state.draining:

@@ -1,5 +1,6 @@
 """Who is in the job: which workers there should be, which of them train, and forming their generation."""
 
+from math import inf
 from typing import Any
 
 from waypost.elastic.controller.budget import FailureBudget
@@ -27,7 +28,7 @@ class WorkerPool:
         self._faults: dict[str, list[tuple[float, int]]] = {}
         self.excluded: dict[str, float] = {}  # each node that keeps failing, and until when it is kept out
         self._brief_stays: list[float] = []  # when workers were lost soon after they had joined
-        self._grow_from = 0.0
+        self._grow_from, self._first_ready = 0.0, inf
         self._unstartable: dict[int, float] = {}  # each worker that could not start, and until when it keeps its place
         self._without_local_zero: dict[str, float] = {}  # each node whose workers lack a local rank 0, and since when
         self._is_ending = False  # the program has ended once, and is called again for a node without a local rank 0
@@ -110,12 +111,20 @@ class WorkerPool:
         return worker.heard_at > state.now - state.policy.heartbeat_timeout / 2 or state.is_holder(worker)
 
     def delays_first_generation(self, chosen: list[Worker]) -> bool:
-        return self._state.first_formed is None and self._is_worth_waiting(chosen, min(w.since for w in chosen))
+        # The earliest time is kept, or a restore would begin the wait anew.
+        self._first_ready = min([self._first_ready, *(worker.since for worker in chosen)])
+        return self._state.first_formed is None and self._is_worth_waiting(chosen, self._first_ready)
+
+    def _starting(self) -> list[Worker]:
+        """The workers that will soon be ready. At the job's start, so will those that have room but no process yet."""
+        state = self._state
+        found = state.workers_in(WorkerState.PENDING, WorkerState.STARTING)
+        return [w for w in found if w.state is WorkerState.STARTING or (w.is_placed and state.first_formed is None)]
 
     def _is_worth_waiting(self, chosen: list[Worker], since: float) -> bool:
         """Whether to wait for the workers that are still starting, rather than train with `chosen`."""
         state = self._state
-        starting = [worker.number for worker in state.workers_in(WorkerState.STARTING)]
+        starting = [worker.number for worker in self._starting()]
         if not starting or state.now - since >= SETTLE_SECONDS:
             return False
         # The first workers are packed together. A spare, which is launched last, may well be on another node.

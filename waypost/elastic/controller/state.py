@@ -46,6 +46,7 @@ class Worker:
     attempt: int  # how many failures had been counted when its present attempt began
     since: float  # when it entered its present `state`
     state: WorkerState = WorkerState.PENDING
+    is_placed: bool = False  # it is known to have room, even while it is `PENDING`
     hello: Hello | None = None
     # The step of its replica. A worker may give one up, but only a restore, a heal or a commit gives it one.
     holds: int | None = None

@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from waypost.elastic.controller.events import Draining, Event, Lost, Stop
+from waypost.elastic.controller.events import Draining, Event, Lost, Placed, Stop
 from waypost.elastic.driver import detached
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
@@ -155,7 +155,7 @@ class Actors:
         self._options |= {"memory": resources["memory"]} if resources.get("memory") else {}
         self._is_local = local
         self._packs = config.policy.packs and not local
-        self._placement = NodePlacement(resources, local_ranks=config.policy.mode == RESTART)
+        self._placement = NodePlacement({**resources, "CPU": cpus}, local_ranks=config.policy.mode == RESTART)
         # When Ray was last asked for free resources, a worker was last packed, and one was last killed.
         self._surveyed = self._packed = self._killed = -inf
         self._class: Any = ray.remote(_actor_class())
@@ -177,7 +177,11 @@ class Actors:
         def launch() -> None:
             selector = {"label_selector": {"ray.io/node-id": f"!in({','.join(avoid)})"}} if avoid else {}
             try:
-                strategy = self._packing(number, avoid) if self._packs else "SPREAD"
+                # The job's first generation waits for the workers that have room.
+                node = self._find_room(number, avoid) if self._packs or self._killed == -inf else None
+                if node is not None:
+                    self._post(Placed(number))
+                strategy = _packing(node) if self._packs else "SPREAD"
                 options = (
                     self._options | selector | detached.actor_options(self._ray, self._config, number, self._is_local)
                 )
@@ -212,20 +216,14 @@ class Actors:
         self._orders.put(None)
         self._thread.join(0 if self._has_lost_head else _CLOSE_SECONDS)
 
-    def _packing(self, number: int, avoid: Sequence[str]) -> Any:
-        """A scheduling strategy that packs. Ray's default fills a node by half, and a placement group cannot grow."""
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
+    def _find_room(self, number: int, avoid: Sequence[str]) -> str | None:
         # Workers that are launched together share one survey, which would not show the first of them yet.
         if self._killed > self._surveyed or monotonic() - self._packed > _REPORT_SECONDS:
             sleep(max(self._killed + _REPORT_SECONDS - monotonic(), 0))
             self._placement.survey(self._ray._private.state.available_resources_per_node())
             self._surveyed = monotonic()
         self._packed = monotonic()
-        if (node := self._placement.pack(number, avoid)) is None:
-            return "DEFAULT"
-        # If another job has taken the room meanwhile, any node will do.
-        return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+        return self._placement.pack(number, avoid)
 
     def _run(self, number: int, actor: Any, gpus: list[str], index: int) -> None:
         job = replace(self._config, device=f"cuda:{index}") if self._config.gpus else self._config
@@ -299,6 +297,14 @@ class Actors:
                 return
             misses = misses + 1 if probe_address(address, _PROBE_SECONDS) else 0
         self._post(Stop(f"the loss of the driver's raylet at {address}"))
+
+
+def _packing(node: str | None) -> Any:
+    """A scheduling strategy that packs. Ray's default fills a node by half, and a placement group cannot grow."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # If another job has taken the room meanwhile, any node will do.
+    return "DEFAULT" if node is None else NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 def _head_loss_seconds() -> float:

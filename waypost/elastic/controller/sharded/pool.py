@@ -46,7 +46,7 @@ class ReplicaPool(WorkerPool):
         if any(state.now - worker.since < LINGER_SECONDS for worker in state.workers_in(WorkerState.DISBANDING)):
             return
         waited, is_first = state.now - min(worker.since for worker in loose), state.first_formed is None
-        if is_first and state.workers_in(WorkerState.STARTING):
+        if is_first and self._starting():
             patience = SETTLE_SECONDS
         elif (is_first or state.generation) and state.workers_in(WorkerState.PENDING, WorkerState.STARTING):
             patience = LINGER_SECONDS
@@ -85,7 +85,7 @@ class ReplicaPool(WorkerPool):
         state = self._state
         if len(chosen) >= self.target or state.now - since >= SETTLE_SECONDS:
             return False
-        coming = len(state.workers_in(WorkerState.STARTING, WorkerState.ASSEMBLING)) + len(self.replicas.loose())
+        coming = len(self._starting()) + len(state.workers_in(WorkerState.ASSEMBLING)) + len(self.replicas.loose())
         return coming >= self.replicas.size
 
     def _needed(self) -> set[Worker]:
