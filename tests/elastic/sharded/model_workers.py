@@ -2,8 +2,9 @@
 
 from collections import Counter, deque
 
+from tests.elastic.controller.gathering import Gathering
 from tests.elastic.controller.model_workers import Abort, Bug, ModelWorker
-from waypost.elastic.protocol import messages
+from waypost.elastic.protocol import gathers, messages
 
 
 class Disbanded(Exception):
@@ -230,9 +231,13 @@ class ShardWorker(ModelWorker):
             while True:
                 self.check_team()
                 yield None
+        yield from self.after_step()
         if decision.regroup:
             self.leave_group()
         return True
+
+    def after_step(self):
+        yield from ()
 
     def await_orders(self, done):
         self.enter(messages.BETWEEN_STEPS)
@@ -299,3 +304,26 @@ class ShardWorker(ModelWorker):
     def save(self, order):
         assert self.holds and order.step == len(self.history)
         self.world.root.save(self, order.term)
+
+
+class GatheringShardWorker(Gathering, ShardWorker):
+    def call(self, order):
+        self.replies.clear()
+        self.place = None
+        yield from super().call(order)
+
+    def busy(self, moment, *arguments):
+        yield from (ShardWorker if moment == "committed" else Gathering).busy(self, moment, *arguments)
+
+    def after_step(self):
+        yield from super().busy("committed", 0)
+
+    def ask(self, request):
+        self.enter(messages.MEETING)
+        self.send(request)
+        while not self.replies:
+            self.check_team()
+            yield None
+        reply = self.replies.popleft()
+        assert type(reply) is not gathers.GatherRefused, reply
+        return reply

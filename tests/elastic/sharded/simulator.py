@@ -8,13 +8,13 @@ from dataclasses import dataclass, fields, replace
 from tests.elastic.controller import chaos, simulator
 from tests.elastic.controller.model_workers import Group
 from tests.elastic.controller.referee import Referee
-from tests.elastic.sharded.model_workers import ShardWorker, Storage
+from tests.elastic.sharded.model_workers import GatheringShardWorker, ShardWorker, Storage
 from waypost.elastic.controller.events import Heard, KillWorker, Scale, Send
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP
 
 FAULTS = "break_replica", "kill_partner", "kill_shard", "kill_across"
-MOMENTS = chaos.MOMENTS | chaos.LOOP_MOMENTS | {"loose": 10, "set-up": 10}
+MOMENTS = chaos.MOMENTS | chaos.LOOP_MOMENTS | {"loose": 10, "set-up": 10, "evaluating": 20}
 
 
 @dataclass
@@ -128,8 +128,8 @@ class ShardedReferee(Referee):
             assert commit.snapshot, "a lone replica's step is not protected"
 
     def _logged(self, kind, fields):
-        if kind == "restored":
-            self.odd.clear()
+        if kind == "restored":  # what the others have kept no longer counts, even if it is of the same step
+            self.odd = self.launched - self._with_partners({fields["worker"]})
         super()._logged(kind, fields)
 
     def _ended(self, end):
@@ -146,11 +146,13 @@ class World(simulator.World):
     def __init__(self, seed, plan_of=plan_of):
         super().__init__(seed, plan_of)
         self.chaos, self.referee, self.root, self.teams = ShardedChaos(self), ShardedReferee(self), Storage(self), {}
+        # How many items the program's sums and gathers have, if it has any.
+        self.items, self.results = self.plan.lone_call_step is None and self.rng.choice([0, 0, 0, 1, 7]), {}
         for _ in range(chaos.SLOTS // self.node_slots):
             self.after(self.rng.choice([0, 0, 0, 5]), self.add_node, self.node_slots)
 
     def new_worker(self, number, node):
-        return ShardWorker(self, number, node)
+        return (GatheringShardWorker if self.items else ShardWorker)(self, number, node)
 
     def _do(self, action):
         match action:

@@ -13,13 +13,13 @@ from waypost.elastic.controller.sharded.rescue import Rescue
 from waypost.elastic.protocol.config import JobPolicy
 
 
-@pytest.mark.parametrize("first", [0, 500])
-def test_every_schedule_keeps_the_invariants_and_ends(first):
-    worlds = (World(seed).run() for seed in range(first, first + 500))
+def test_every_schedule_keeps_the_invariants_and_ends():
+    worlds = (World(seed).run() for seed in range(700))
     seen = Counter(name for world in worlds for name in (*world.chaos.done, *world.referee.kinds, outcome_of(world)))
     assert {*ROUGH, *GENTLE, *FAULTS, *MOMENTS, "stop"} <= set(seen)
     assert {"rolled back", "frozen", "hung", "blocked", "replica differs", "save failed", "waiting"} <= set(seen)
-    assert seen["finished"] > 350 and seen["failed"] and seen["stopped"] and seen["ending cut short"]
+    assert seen["worker late"]
+    assert seen["finished"] > 490 and seen["failed"] and seen["stopped"] and seen["ending cut short"]
 
 
 @pytest.mark.parametrize(

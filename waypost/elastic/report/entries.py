@@ -19,6 +19,7 @@ class Entry(Struct, gc=False):
     message: str = ""
     job: str = ""
     mode: str = ""
+    replica_size: Count | None = None
     root: str | None = None
     outcome: str = ""
     error: str = ""

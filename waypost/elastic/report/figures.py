@@ -83,6 +83,7 @@ class Figures:
     def __init__(self, on_gap: Callable[[TrainingGap], None] = lambda _: None) -> None:
         self.clock, self._on_gap = TimeAccount(), on_gap
         self.job = self.mode = self.outcome = ""
+        self.calls_again = False  # whether a worker stays after an error, and calls the function again
         self.runs = self.step = self.redone_steps = self.recoveries = self.rescales = self.inexact_recoveries = 0
         self.saves = self.failed_saves = self.snapshots = self.skipped_snapshots = 0
         self.saved_step: int | None = None
@@ -114,6 +115,7 @@ class Figures:
         match entry.event:
             case "started":
                 self.job, self.mode = entry.job, entry.mode
+                self.calls_again = entry.mode == RESTART or entry.replica_size is not None
             case "ended":
                 if self._gap is None or entry.outcome != "failed":
                     self._interrupt(ENDING)
@@ -239,7 +241,7 @@ class Figures:
             # A survivor may have reported its broken group before the loss, which is the real cause, was known.
             gap.cause = gap.cause if gap.failures else entry.message or entry.why or gap.cause
             gap.failures += 1
-            if ends_worker(entry, self.mode, is_member=True):
+            if ends_worker(entry, self.calls_again, is_member=True):
                 self.members.discard(entry.worker)
                 self.stragglers.discard(entry.worker)
 
@@ -299,8 +301,8 @@ def levels_in(entry: Entry) -> list[str]:
     return [level for level in LEVELS if level in (entry.levels or ()) or (level, entry.event) == (ROOT, "saved")]
 
 
-def ends_worker(failure: Entry, mode: str, is_member: bool) -> bool:
+def ends_worker(failure: Entry, calls_again: bool, is_member: bool) -> bool:
     """Whether the worker's process is gone after this failure."""
     if failure.event == "error":
-        return mode != RESTART or not is_member
+        return not (calls_again and is_member)
     return failure.event not in ("group stuck", "replica differs")

@@ -14,7 +14,16 @@ FAILURE, RESCALE, INEXACT = "failure", "rescale", "inexact recovery"
 MAX_NOTES = 300
 _MAX_CURVES, _MAX_NAMES = 6, 64
 # These are listed although they are no warnings.
-_NOTED = {*FAILURES, "scaled", "layout", "layers lost", "worker retired", "straggler swapped", "straggler recovered"}
+_NOTED = {
+    *FAILURES,
+    "scaled",
+    "layout",
+    "layers lost",
+    "worker retired",
+    "replica broken",
+    "straggler swapped",
+    "straggler recovered",
+}
 
 
 class Curve:
@@ -163,7 +172,7 @@ class Timeline:
             return
         if entry.event in FAILURES:
             lane.failures.append(now)
-        is_gone = entry.event in FAILURES and ends_worker(entry, self.figures.mode, lane.state != STARTING)
+        is_gone = entry.event in FAILURES and ends_worker(entry, self.figures.calls_again, lane.state != STARTING)
         if is_gone or entry.event == "worker retired":
             self._end_straggling(number, now, "left the job")
             self._living.pop(number).enter(now, "")

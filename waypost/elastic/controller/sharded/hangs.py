@@ -4,7 +4,7 @@ from waypost.elastic.controller import watchdog
 from waypost.elastic.controller.restart import ahead_and_behind, hung_gpus
 from waypost.elastic.controller.state import ControllerState, Replica, Worker, WorkerState
 from waypost.elastic.controller.watchdog import BLOCKED, GROUP_STUCK, Diagnosis
-from waypost.elastic.protocol.messages import STEP, WAITING_PHASES
+from waypost.elastic.protocol.messages import MEETING, STEP, WAITING_PHASES
 
 _AT_REST = WorkerState.READY, WorkerState.RETURNED
 _LEAST_MISMATCH_SECONDS = 2.0
@@ -18,6 +18,7 @@ def find_hangs(state: ControllerState) -> list[Diagnosis]:
     members = watchdog.members_to_examine(state)
     waiting = {worker for worker in members if _waits_for_others(state, worker)}
     ahead, behind = set(waiting), set[Worker]()
+    is_one_at_work = any(w.beat.phase != MEETING for w in state.workers_in(WorkerState.LEAVING, WorkerState.RELEASED))
     for replica in state.replicas.values():
         working = [worker for worker in replica.workers if worker.state not in _AT_REST]
         # A silent worker's last heartbeat is stale, and those that need it rightly wait.
@@ -25,6 +26,9 @@ def find_hangs(state: ControllerState) -> list[Diagnosis]:
             continue
         in_front, lagging = ahead_and_behind(replica.workers)
         if working[0].state is not WorkerState.MEMBER:
+            if is_one_at_work and all(worker.beat.phase == MEETING for worker in working):
+                for worker in working:  # they rightly wait for another replica's part of a sum
+                    worker.progressed_at = state.now
             suspects = [worker for worker in working if worker.beat.phase not in WAITING_PHASES] or working
             diagnoses += _hung(state, suspects, lagging - in_front, report=working[0].state is WorkerState.LEAVING)
         elif members:
@@ -62,10 +66,16 @@ def find_mismatch(state: ControllerState, replica: Replica) -> tuple[Worker, Wor
     """A rank that is stuck in a collective, and a partner that has gone on without it and so will never join it."""
     patience = max(state.policy.heartbeat_timeout / 2, _LEAST_MISMATCH_SECONDS)
     still = [worker for worker in replica.workers if worker.heard_at - worker.progressed_at > patience]
-    gone_on = [worker for worker in still if worker.state in _AT_REST or worker.beat.waits_in == STEP]
+    gone_on = [worker for worker in still if _needs_partners_to_follow(state, worker)]
     for other in gone_on[:1]:
         counts = {name: count for name, count in other.beat.collectives.items() if name != "connecting"}
-        for worker in (worker for worker in still if worker.state not in _AT_REST and worker.beat.waits_in != STEP):
+        for worker in (worker for worker in still if not _needs_partners_to_follow(state, worker)):
             if any(worker.beat.collectives.get(name, 0) > count for name, count in counts.items()):
                 return worker, other
     return None
+
+
+def _needs_partners_to_follow(state: ControllerState, worker: Worker) -> bool:
+    """Whether `worker` begins no further collective until its partners have come as far as it has."""
+    has_voted = state.generation is not None and worker.number in state.generation.votes
+    return has_voted or worker.state in _AT_REST or worker.beat.waits_in == STEP or worker.beat.phase == MEETING

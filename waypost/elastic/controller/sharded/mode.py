@@ -198,7 +198,7 @@ class ShardedMode(DataParallelMode):
             self._order_restore(restorer.workers)
         elif self._is_short():
             may_save = rescue.is_under_way or not (rescue.is_lost or rescue.is_hopeless)
-            self._rendezvous.wait(is_saved=not (may_save and self._has_steps_to_save()), count=len(self._staying()))
+            self._wait_for_workers(is_saved=not (may_save and self._has_steps_to_save()))
 
     def _wait_with_state(self, ready: list[Replica]) -> None:
         """With too few replicas to train: save, take the state off those that must leave, and wait."""
@@ -213,7 +213,12 @@ class ShardedMode(DataParallelMode):
         if is_in_danger or not (whole or (state.stopping and self._saves.is_durable)):
             self._form(self._givers(ready, besides=staying) + staying, messages.HAND_OVER)
         elif is_short:
-            self._rendezvous.wait(is_saved=self._saves.is_durable, count=len(self._staying()))
+            self._wait_for_workers(self._saves.is_durable)
+
+    def _wait_for_workers(self, is_saved: bool) -> None:
+        # There may be enough but for those that cannot leave a replica before it has handed over.
+        usable = len(self._replica_pool.usable())
+        self._rendezvous.wait(is_saved, count=usable if usable < self._state.least else len(self._staying()))
 
     def _givers(self, ready: list[Replica], besides: list[Replica]) -> list[Replica]:
         """A few of the `ready` replicas that have the shards which `besides` lack."""

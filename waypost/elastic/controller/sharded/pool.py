@@ -29,10 +29,12 @@ class ReplicaPool(WorkerPool):
         state, size = self._state, self.replicas.size
         able = [replica for replica in state.replicas.values() if all(map(self._is_able, replica.workers))]
 
-        def merit(replica: Replica) -> tuple[bool, bool, int, bool, int]:
+        def merit(replica: Replica) -> tuple[int, ...]:
             first = replica.workers[0]
             is_spare = first.state is WorkerState.READY
-            return first.slow, is_spare, -self.replicas.held(replica), not replica.has_joined, _eldest(replica)
+            # The first replica is the one that saves.
+            seniority = not replica.has_joined, replica.index > 0, _eldest(replica)
+            return first.slow, is_spare, -self.replicas.held(replica), *seniority
 
         count = 0 if state.stopping else state.policy.size_for(len(able) * size, state.least_for_now, state.most)
         return workers_of(sorted(able, key=merit))[:count]
@@ -85,8 +87,8 @@ class ReplicaPool(WorkerPool):
         state = self._state
         if len(chosen) >= self.target or state.now - since >= SETTLE_SECONDS:
             return False
-        coming = len(self._starting()) + len(state.workers_in(WorkerState.ASSEMBLING)) + len(self.replicas.loose())
-        return coming >= self.replicas.size
+        coming = len(self._starting()) + len(self.replicas.loose())
+        return coming >= self.replicas.size or bool(state.workers_in(WorkerState.ASSEMBLING))
 
     def _needed(self) -> set[Worker]:
         """The workers without which the job might lose steps, and their partners."""
