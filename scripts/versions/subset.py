@@ -34,6 +34,12 @@ AREAS = {
         *_in("elastic/test_loop_state", "all_tracked_state_is_rolled_back_and_given_to_newcomers"),
         *_in("elastic/test_ray_driver", "a_local_ray_keeps_to_itself_and_goes_with_its_driver"),
     ],
+    "Sharded replicas": [
+        *_in("elastic/replicas/test_training", "weights_and_losses_are_those_of_one_process"),
+        *_in("elastic/replicas/test_faults", "a_healthy_replica_neither_rebuilds_nor_recompiles"),
+        *_in("elastic/replicas/test_faults", "the_code_after_a_break_does_not_run_in_a_replica_that_has_broken"),
+        *_in("elastic/replicas/test_misuse"),
+    ],
     "Restart mode": [
         *_in("elastic/test_restart_faults", "survivors_keep_their_processes_through_kills"),
         *_in("elastic/test_restart_faults", "a_death_in_the_rendezvous_wedges_nobody"),

@@ -41,8 +41,10 @@ def bytes_of(tensors):
     return {name: tensor.cpu().numpy().tobytes() for name, tensor in tensors.items()}
 
 
-def loop(fault, job):
+def loop(fault, job, *, sharded=False, clips=True):
     model, (inputs, targets) = nn.Sequential(layer(0), layer(1)).to(job.device), data(job.device)
+    for part in (*model, model) if sharded else ():
+        fully_shard(part, mesh=job.mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
     job.track(model=model, optimizer=optimizer)
     for step in job.steps(STEPS, **BATCHES):
@@ -53,8 +55,10 @@ def loop(fault, job):
                 fault(job, step.number)
                 loss.backward()
             step.commit()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-    return bytes_of(model.state_dict())
+    return bytes_of({name: one.to_local() if sharded else one for name, one in model.state_dict().items()})
 
 
 def pipeline(stages, fault, job):

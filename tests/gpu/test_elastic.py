@@ -57,6 +57,15 @@ def test_a_loop_goes_on(run):
     assert found == run(programs.loop, struck=False, workers=1, deterministic=True)
 
 
+def test_sharded_replicas_go_on(run, hardware, backend):
+    """FSDP's collectives on a GPU need NCCL, so with gloo a replica is one worker."""
+    size = 1 if hardware.count and (backend == "gloo" or hardware.count in (2, 3)) else 2
+    # The stand-in for NCCL lacks the functional collectives that the norm of a DTensor takes.
+    train = partial(programs.loop, sharded=True, clips=hardware.kind != "simulated")
+    options = {"replica_size": size, "deterministic": True}
+    assert run(train, struck=True, workers=2 * size, **options) == run(train, struck=False, workers=size, **options)
+
+
 def test_a_program_restarts(run, backend, root):
     train = partial(programs.program, backend != "gloo")
     found = run(train, struck=True, workers=2, mode="restart", checkpoint=root)

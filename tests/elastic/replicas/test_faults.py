@@ -171,3 +171,24 @@ def test_the_code_after_a_break_does_not_run_in_a_replica_that_has_broken(forked
     result = elastic.run(train, workers=4, replica_size=2)
     assert result.step == 3 and result.value == (4, 4)
     assert sorted(tuple(fields.values()) for fields in logged(result, "after")) == [(0, 2), (1, 2)]
+
+
+def test_a_lost_nodes_shard_comes_from_its_peers_memory(forked, start, tmp_path):
+    def disturb(job, step, moment):
+        if (step.number, moment) == (5, "forward") and not (tmp_path / "go on").exists():
+            job.log("waiting")
+            wait_until((tmp_path / "go on").exists)
+
+    forked.nodes = {"node-a": 1, "node-b": 1}
+    options = {"checkpoint": tmp_path / "root", "save_every": 100, **OPTIONS}
+    job = start(trainer(STEPS, fsdp, disturb, dropout=0.2), workers=2, **options)
+    job.wait_for("snapshot", step=5)
+    forked.kill_node("node-a")
+    job.wait_for("replica broken")
+    (tmp_path / "go on").touch()
+    forked.add_node("node-c", 1)
+    result = job.result()
+    restored = events_of(result, "restored")[-1]
+    assert restored["step"] == 5 and not restored["bytes_by_level"].get("root")
+    assert steps_of(result) == [*range(STEPS)]
+    assert_identical(result.value, undisturbed())

@@ -1,6 +1,7 @@
 """A worker's side of a loop of sharded replicas: joining, saving and failing together with the rest of its replica."""
 
 import sys
+from collections.abc import Generator
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,13 +15,13 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.sharding import Sharding
 from waypost.elastic.replicas.step import ShardedStep, ShardState
-from waypost.elastic.worker.base_loop import Standing, consumer_of
+from waypost.elastic.worker.base_loop import RankZeroObjects, Standing, consumer_of
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.default_group import refuse_replica_collectives
 from waypost.elastic.worker.orphan_board import Version
-from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
-from waypost.elastic.worker.tracked import TrackedState, digest_of
+from waypost.elastic.worker.step import BatchSchedule, Step, StepAttempt, shares
+from waypost.elastic.worker.tracked import StepUndoLog, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
 
 
@@ -53,7 +54,16 @@ class ShardedLoop(DataParallelLoop):
         if kept is not None:
             self.number, self._has_state = kept.step, True
         refuse_replica_collectives(lambda: self.rank_and_size is not None and not call.over.is_set())
+        self._undo_log: StepUndoLog | None = None
         self._term = 0  # under which this replica has written to the root
+
+    def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
+        try:
+            yield from super().steps(rank_zero)
+        except (Abort, Exception):
+            # The program's `finally` blocks run before the shard is kept, and may change the state.
+            self._undo_log = StepUndoLog(self.state, self.tracked)
+            raise
 
     def finish(self, has_returned: bool = False) -> None:
         self._sharding.reshard()
@@ -90,6 +100,8 @@ class ShardedLoop(DataParallelLoop):
         attempt, self._attempt = self._attempt, None
         # Between a commit and the end of the loop's body, nothing tells how much of the update is done.
         is_torn = attempt is not None and (attempt.committed or attempt.roll_back())
+        if attempt is None and self._undo_log is not None:
+            is_torn = self._undo_log.restore()
         if is_torn or not self._has_state or self.is_released:
             return None
         return KeptShard(self.number, self._call.groups.rank, keep(self.state, self._checkpoints))
