@@ -145,7 +145,8 @@ class Reducer(ABC):
     ) -> None:
         self.parameters, self.signature, self._group, self._client = parameters, signature_of(parameters), group, client
         self._buckets, self._reserve = buckets_of(parameters), reserve
-        self._in_calls = 0  # how many of the flat tensors, from the first on, a call may yet write to
+        # By bucket, the calls that have not been finished. None stands for one that cannot be asked.
+        self._in_calls: dict[int, PendingCall | None] = {}
         self._flats, self._views = self._allocate()
         self._gradients = [
             [*map(_gradient_of, bucket.parameters, views)]
@@ -196,7 +197,11 @@ class Reducer(ABC):
         self.guard.release()
         for hook in self._hooks:
             hook.remove()
-        self._reserve.add(self._flats[self._in_calls :])
+        for at, flat in enumerate(self._flats):
+            if at not in self._in_calls:
+                self._reserve.add([flat])
+            elif (call := self._in_calls[at]) is not None and flat.is_cpu:
+                self._reserve.add_when(call.work.is_completed, flat)
 
     def _allocate(self) -> _Gradients:
         flats = [*map(self._new_flat, self._buckets)]
@@ -264,7 +269,7 @@ class OverlappedReducer(Reducer):
             self._send_next()
         works, self._works, self._sent, self._late = self._works, [], [], False
         self._group.finish([work for work in works if work is not None])
-        self._in_calls = 0
+        self._in_calls = {}
         return is_valid
 
     def _accumulated(self, bucket: int, number: int, _: torch.Tensor) -> None:
@@ -288,8 +293,9 @@ class OverlappedReducer(Reducer):
     def _send_next(self) -> None:
         at = len(self._works)
         self._buckets[at].pack(self._views[at])
-        self._in_calls = max(self._in_calls, at + 1)
+        self._in_calls[at] = None
         self._works.append(self._group.all_reduce(as_real(self._flats[at])) if self._group.size > 1 else None)
+        self._in_calls[at] = self._works[at]
 
 
 class TreeReducer(Reducer):
@@ -332,9 +338,9 @@ class TreeReducer(Reducer):
         nodes, count = [subtrees(run) for run in self._shares], self._shares[-1].stop
         for at, flat in enumerate(self._flats):
             own = [as_real(gradients.flats[at]) for _, gradients in self._stack]
-            self._in_calls = max(self._in_calls, at + 1)
+            self._in_calls = {at: None}
             tree_all_reduce(self._group, as_real(flat), own, nodes, count)
-        self._in_calls = 0
+        self._in_calls = {}
         self._spare += [gradients for _, gradients in self._stack]
         self._stack, self._short = [], None
         return True

@@ -5,7 +5,7 @@ machine. A GPU's memory has no such cost, and is left to torch's allocator.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class MemoryReserve:
 
     def __init__(self) -> None:
         self._blocks: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)
+        self._busy: list[tuple[Callable[[], bool], torch.Tensor]] = []
 
     def touch(self, sizes: Iterable[int]) -> None:
         """Add blocks of these sizes, unless memory is short: the sizes are only a forecast."""
@@ -40,9 +41,14 @@ class MemoryReserve:
         for tensor in filter(_is_a_block, tensors):
             self._blocks[tensor.nbytes].append(tensor.untyped_storage())
 
+    def add_when(self, is_free: Callable[[], bool], tensor: torch.Tensor) -> None:
+        """Like `add`, if `is_free` says so when memory is next asked for. An abandoned call may never end."""
+        self._busy.append((is_free, tensor))
+
     def back(self, tensor: torch.Tensor) -> bool:
         """Move a tensor that has just been made, and holds nothing yet, into a block. Return whether one fitted."""
-        local = local_of(tensor)
+        busy, self._busy, local = self._busy, [], local_of(tensor)
+        self.add(held for is_free, held in busy if is_free())
         if not (_is_a_block(local) and (blocks := self._blocks.get(local.nbytes))):
             return False
         local.set_(blocks.pop(), 0, local.shape, local.stride())
@@ -50,6 +56,7 @@ class MemoryReserve:
 
     def clear(self) -> None:
         self._blocks.clear()
+        self._busy.clear()
 
 
 def _is_a_block(tensor: torch.Tensor) -> bool:
