@@ -8,7 +8,9 @@ from tests.test_torch_boundary import COMPAT, defined_in, dotted, is_private, so
 NAMESAKES = {
     *("_ckpt_path", "_computed", "_iterator", "_optimizers", "_results", "_schedulers"),
     *("_logs", "_push_from_checkpoint", "_step", "_total_loss_scalar"),
+    *("_distributed", "_state_dict"),
 }
+ADAPTERS = ("integrations/", "data/streams/huggingface.py")
 
 
 def private_uses(tree):
@@ -27,7 +29,7 @@ def trespasses(trees):
 
 def test_no_file_uses_anothers_private_names():
     found = [(path, name) for path, name in trespasses(sources()) if not path.startswith(COMPAT)]
-    assert [(path, name) for path, name in found if not (path.startswith("integrations/") and name in NAMESAKES)] == []
+    assert [(path, name) for path, name in found if not (path.startswith(ADAPTERS) and name in NAMESAKES)] == []
 
 
 def test_a_use_from_another_file_is_found():

@@ -19,6 +19,7 @@ ADAPTERS = (
     "runtime/ray_connection.py",
     "elastic/restart/rank_globals.py",
     "data/replay.py",
+    "data/streams/huggingface.py",
 )
 # Another framework's private name that one of torch's classes has too.
 NAMESAKES = {("integrations/lightning/position.py", "_iterator")}

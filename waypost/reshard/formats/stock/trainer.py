@@ -149,6 +149,9 @@ def _check_exact(contents: Contents, progress: dict[str, Any], options: WriteOpt
     is_later = position.get("epoch", 0) > 0
     is_drawn = any(name in _DRAWING_SAMPLERS for name in layout.get("samplers", ()))
     lasting = {
+        "it read a stream through waypost.DataLoader, whose order the Trainer does not have": (
+            isinstance(data, dict) and "stream" in data
+        ),
         "its stream has begun again, and the Trainer would take the step for one of the first pass": (
             is_later and layout.get("batches", 0) is None
         ),
