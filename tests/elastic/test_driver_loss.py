@@ -218,6 +218,7 @@ def test_the_next_run_waits_for_a_save_that_is_under_way(tmp_path, root, killabl
     if is_asked_first:
         job.driver.terminate()
         job.wait_for("stopping")
+        job.driver.terminate()  # as a wrapper passes its own on
         (tmp_path / "asked").touch()
     else:
         job.kill_driver()

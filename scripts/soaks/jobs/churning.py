@@ -168,9 +168,13 @@ class Churn:
             self._struck.append(victim)
 
     def _controller_loss(self):
-        self._job.process.signal(signal.SIGKILL)
-        self._stage.see_out(self._job)
-        self._start_again()
+        """Unless other faults of the burst have taken the state, this costs one step at most."""
+        job, is_alone = self._job, not self._struck
+        job.process.signal(signal.SIGKILL)
+        self._stage.see_out(job)
+        resumed = self._start_again()
+        last = max((event["step"] + 1 for event in job.of_kind("step")[-1:]), default=0)
+        require(not is_alone or resumed >= last - 1, f"{job.name} was killed at step {last}; the next got {resumed}")
 
     def _controller_stop(self):
         self._job.process.signal(signal.SIGTERM)
@@ -187,6 +191,7 @@ class Churn:
         stage.until("the job to resume", lambda: job.of_kind("restored"), job)
         resumed = job.of_kind("restored")[0]["step"]
         require(resumed >= saved, f"step {saved} was said to be saved, and {job.name} resumed from step {resumed}")
+        return resumed
 
 
 def _steps_redone(controller):

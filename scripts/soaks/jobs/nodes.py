@@ -143,5 +143,4 @@ def _main(environment, output, host, assignment, number):
 
     # gloo keeps two threads for five times this when a peer dies as they connect, and a soak's faults come faster.
     mock.patch.object(group, "_CONNECT_SECONDS", 4.0).start()
-    tie_to_driver(assignment, number)
-    work(assignment, number, environment["WAYPOST_NODE"], host.address)
+    work(assignment, number, environment["WAYPOST_NODE"], host.address, tie_to_driver(assignment, number))

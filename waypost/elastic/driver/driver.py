@@ -1,7 +1,6 @@
 """`run`, and the loop that carries events to the controller and its actions to the world."""
 
 import dataclasses
-import logging
 import os
 import secrets
 import signal
@@ -23,24 +22,22 @@ from waypost.elastic.driver import arguments, cluster_registry, ray_adapter, reg
 from waypost.elastic.driver.commands import Commands
 from waypost.elastic.driver.event_log import EventLog
 from waypost.elastic.driver.metrics import Metrics
+from waypost.elastic.driver.ownership import OwnershipMonitor
 from waypost.elastic.driver.servers import ControlServer, RendezvousStores
 from waypost.elastic.driver.stored_log import StoredLog
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy, WorkerConfig
 from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder, logged_root
-from waypost.elastic.worker.orphan_board import Board, Round, silence_of
-from waypost.errors import JobError, JobStoppedError, UsageError, WaypostError
+from waypost.errors import JobError, JobStoppedError, UsageError
 from waypost.recovery import Policy as Recovery
-from waypost.runtime.deadlines import start_daemon, supervise
 from waypost.runtime.patching import environment
 from waypost.runtime.ray_connection import check_outlasts_job
-from waypost.universal_format import run_log
-from waypost.universal_format.log_records import FencingToken, taken_over
-from waypost.universal_format.storage import LocalStorage, Storage, Url, location_of, open_storage, redirect
+from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect
 
-_ROOT_SECONDS = 10.0
 _PING_SECONDS = 1.0
+# `ray job stop` signals every process of the command, and a wrapper such as `uv run` passes its own SIGTERM on too.
+_ECHO_SECONDS = 3.0
 # A longer gap means that the driver itself stood still, which is no reason to give up on its workers.
 _MAX_GAP_SECONDS = 1.0
 _VALUE_SECONDS = 600.0
@@ -179,6 +176,11 @@ def run(
     function, secret = ray_adapter.pickled(train), secrets.token_bytes(32)
     env = runtime_env.checked_env(env)
     uploads = runtime_env.uploading(working_dir, [root, log_path, jobs_folder()])
+    if address == "local" and root is not None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        raise UsageError(
+            "this is a Ray job, and `ray job stop` would kill a local Ray's workers before they could save; "
+            "leave address= out, to use the cluster that the job was submitted to"
+        )
     with ExitStack() as stack:
         commands = stack.enter_context(closing(Commands(name)))
         stack.enter_context(environment(runtime_env.store_variables(env)))
@@ -223,65 +225,6 @@ def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
     storage = open_storage(checkpoint, options.get("storage_options"))
     check_outlasts_job(storage.url)
     return storage.url if isinstance(storage, LocalStorage) else location_of(checkpoint)
-
-
-class OwnershipMonitor:
-    """Claims a loop's root at its first step, and watches for another job that takes it over.
-
-    What keeps two jobs' checkpoints apart is the root's log, which refuses the older job's saves. This only makes the
-    takeover happen, and show, early. So a driver that cannot reach the root does without it.
-    """
-
-    def __init__(self, config: WorkerConfig, post: Callable[[events.Event], None]) -> None:
-        self._config, self._post = config, post
-        self._has_begun, self._closed = False, threading.Event()
-        self._announcer: threading.Thread | None = None
-
-    def begin(self) -> None:
-        """Claim the root. Call it only after the restore: a job that does not fit must leave the writer alone."""
-        if self._has_begun or not self._config.policy.saves:
-            return
-        self._has_begun = True
-        # The workers' terms begin at 1, so this fences none of them.
-        if not self._attempt(lambda storage: run_log.EpochWriter(storage, FencingToken(self._config.job, 0))):
-            self._post(events.RootWriteFailed())
-        threading.Thread(target=self._watch, name="waypost-ownership", daemon=True).start()
-
-    def announce_stop(self, step: int) -> None:
-        """Have the next run wait for this one's last save, which its workers make even if the driver is killed now."""
-        if self._announcer is None and self._config.checkpoint is not None:
-            self._announcer = start_daemon("waypost-stopping", self._announce, step)
-
-    def close(self) -> None:
-        self._closed.set()
-        if self._announcer is not None:
-            self._announcer.join(2 * _ROOT_SECONDS)
-
-    def _announce(self, step: int) -> None:
-        job, present = self._config.job, Round(-1, step, silence_of(self._config.policy))
-        while not self._closed.is_set():
-            present = replace(present, beat=present.beat + 1)
-            self._attempt(lambda storage: Board(storage, job).post_round(0, present))  # noqa: B023
-            self._closed.wait(_PING_SECONDS)
-        self._attempt(lambda storage: Board(storage, job).remove())
-
-    def _watch(self) -> None:
-        while not self._closed.wait(self._config.policy.heartbeat_timeout / 2):
-            self._attempt(self._check_owner)
-
-    def _check_owner(self, storage: Storage) -> None:
-        if run_log.is_taken_over(storage, self._config.job) and not self._closed.is_set():
-            self._post(events.RootTakenOver(str(taken_over(storage.url))))
-
-    def _attempt(self, work: Callable[[Storage], object]) -> bool:
-        url, options = self._config.checkpoint or "", self._config.checkpoint_options
-        storage_options, is_single = options.get("storage_options"), options.get("single_writer", False)
-        try:
-            supervise(lambda: work(open_storage(url, storage_options, single_writer=is_single)), _ROOT_SECONDS)
-        except WaypostError as error:
-            logging.getLogger("waypost").debug("the driver leaves %s to its workers: %s", url, error)
-            return False
-        return True
 
 
 @dataclass
@@ -402,13 +345,14 @@ class _Driver:
 @contextmanager
 def _stop_signals(server: ControlServer) -> Iterator[None]:
     """The first SIGINT or SIGTERM stops the job at a saved step, and the second at once."""
-    caught: list[int] = []
+    caught: list[float] = []
 
     def stop(number: int, _: FrameType | None) -> None:
-        caught.append(number)
-        if len(caught) > 1:
+        caught.append(monotonic())
+        if len(caught) == 1:
+            server.post(events.Stop(signal.Signals(number).name))
+        elif number != signal.SIGTERM or caught[-1] - caught[0] > _ECHO_SECONDS:
             raise KeyboardInterrupt
-        server.post(events.Stop(signal.Signals(number).name))
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, stop) for number in numbers}

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
 from math import inf
@@ -18,7 +17,8 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from waypost.elastic.controller.events import Draining, Event, Lost, Placed, Stop
-from waypost.elastic.driver import detached
+from waypost.elastic.driver.actor import actor_class, actor_options, dies_with_driver, withdraw_pending
+from waypost.elastic.driver.ownership import await_last_job
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
 from waypost.runtime.deadlines import start_daemon
@@ -49,8 +49,6 @@ _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 10.0
 _HEAD_SECONDS = 1.0
 _RAYLET_MISSES = 3
-# How long an actor that has no lifeline yet waits for a driver that does not answer, and for any.
-_UNUSED_SECONDS, _MAX_UNUSED_SECONDS = 10.0, 3600.0
 _REPORT_SECONDS = 1.0  # about how long it takes until Ray reports resources as taken or freed
 # Ray counts resources in ten-thousandths.
 _RESOLUTION = 1e-5
@@ -158,7 +156,7 @@ class Actors:
         self._placement = NodePlacement({**resources, "CPU": cpus}, local_ranks=config.policy.mode == RESTART)
         # When Ray was last asked for free resources, a worker was last packed, and one was last killed.
         self._surveyed = self._packed = self._killed = -inf
-        self._class: Any = ray.remote(_actor_class())
+        self._class: Any = ray.remote(actor_class())
         self._head = ray.get_runtime_context().gcs_address
         self._actors: dict[int, tuple[Any, Any]] = {}
         self._watched: dict[Any, int] = {}
@@ -168,7 +166,9 @@ class Actors:
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # Ray's calls can block, so they run on threads of their own and never hold up a step.
         self._thread = start_daemon("waypost-ray", self._serve)
-        self._orders.put(lambda: detached.withdraw_pending(ray, own_job=False))
+        self._orders.put(lambda: withdraw_pending(ray, own_job=False))
+        # Ahead of every launch: a new Ray would hand out the GPUs that the last job's workers are still saving from.
+        self._orders.put(lambda: await_last_job(config, self._closed))
         start_daemon("waypost-ray-head", self._watch_head)
         raylet = f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}" if (node := _own_node()) else ""
         start_daemon("waypost-raylet", self._watch_raylet, raylet)
@@ -182,9 +182,7 @@ class Actors:
                 if node is not None:
                     self._post(Placed(number))
                 strategy = _packing(node) if self._packs else "SPREAD"
-                options = (
-                    self._options | selector | detached.actor_options(self._ray, self._config, number, self._is_local)
-                )
+                options = self._options | selector | actor_options(self._ray, self._config, number, self._is_local)
                 actor = self._class.options(**options, scheduling_strategy=strategy).remote(self._config.controller)
                 if self._packs or self._config.gpus:
                     self._locating.add(number)
@@ -227,7 +225,7 @@ class Actors:
 
     def _run(self, number: int, actor: Any, gpus: list[str], index: int) -> None:
         job = replace(self._config, device=f"cuda:{index}") if self._config.gpus else self._config
-        is_lasting = not detached.dies_with_driver(self._ray)
+        is_lasting = not dies_with_driver(self._ray)
         call = actor.run.remote(__version__, job.module_paths, pickle.dumps(job), number, gpus, is_lasting)
         self._follow(number, actor, call)
 
@@ -317,86 +315,6 @@ def _summary(error: Exception) -> str:
     cause = getattr(error, "cause", None) or error
     last = (str(cause).strip().splitlines() or [""])[-1][:500]
     return f"{type(cause).__name__}: {last}"
-
-
-def _actor_class() -> type:
-    """The actor's class. A local class is pickled whole, so it runs where waypost is missing, and can say so."""
-
-    class WaypostWorker:
-        def __init__(self, driver: tuple[str, int]) -> None:
-            """A detached actor may be placed after its driver has died. Until `run` has a lifeline, this ends it."""
-            import socket
-
-            def end_if_unused() -> None:
-                born = reached = monotonic()
-                while not self._is_tied:
-                    with suppress(OSError), socket.create_connection(driver, _PROBE_SECONDS):
-                        reached = monotonic()
-                    # If the driver lives and is only out of reach, `run` is to tell it so.
-                    reached = monotonic() if self._is_running else reached
-                    if monotonic() - reached > _UNUSED_SECONDS or monotonic() - born > _MAX_UNUSED_SECONDS:
-                        os._exit(0)
-                    sleep(_UNUSED_SECONDS / 5)
-
-            self._is_running = self._is_tied = False
-            threading.Thread(target=end_if_unused, name="waypost-unused", daemon=True).start()
-
-        def locate(self) -> tuple[str, list[str], list[str]]:
-            """The fields of a `Location`."""
-            import ray
-
-            context = ray.get_runtime_context()
-            node, own = context.get_node_id(), context.get_accelerator_ids().get("GPU", [])
-            if not own or "HIP_VISIBLE_DEVICES" in os.environ:  # AMD's are left as Ray has set them
-                return node, [], []
-            total = int(next(one["Resources"]["GPU"] for one in ray.nodes() if one["NodeID"] == node))
-            # The node's own CUDA_VISIBLE_DEVICES, which Ray has overwritten by now.
-            listed = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
-            return node, sorted(own), [*map(str, listed or range(total))][:total]
-
-        def run(
-            self, version: str, module_paths: list[str], job: bytes, number: int, gpus: list[str], is_lasting: bool
-        ) -> bytes:
-            """`is_lasting` if Ray outlives the driver."""
-            import socket
-            import sys
-
-            import ray
-
-            # Before anything imports torch, since CUDA reads this only once.
-            if gpus:
-                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            sys.path += [path for path in module_paths if path not in sys.path and os.path.exists(path)]
-            where = f"{sys.executable} on {socket.gethostname()}"
-            advice = f"install waypost {version} on every node, or name it in the job's runtime_env"
-            self._is_running = True
-            try:
-                found = import_module("waypost").__version__
-                from waypost.elastic.driver.detached import withdraw_pending
-                from waypost.elastic.driver.lifeline import tie_to_driver
-                from waypost.elastic.worker_main import work
-            except ImportError as error:
-                raise ImportError(f"{where} cannot import waypost ({error}); {advice}") from None
-            finally:
-                self._is_running = False
-            if found != version:
-                raise ImportError(f"{where} has waypost {found}; {advice}")
-            config = pickle.loads(job)
-            if config.policy.mode == RESTART or config.policy.saves:
-                # Otherwise each thread that waits on a generation's store prints a C++ stack when that is closed.
-                os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-            self._is_running = True
-            try:
-                tie = tie_to_driver(config, number, lambda: withdraw_pending(ray, own_job=True) if is_lasting else None)
-            finally:
-                self._is_running = False
-            self._is_tied = True
-            value = work(config, number, node, address, tie)
-            # Left to Ray, arrays would be read-only views of an object store that is about to go.
-            return bytes(ray.cloudpickle.dumps(value))
-
-    return WaypostWorker
 
 
 class Location(NamedTuple):

@@ -116,7 +116,7 @@ class ProgramCall(InterruptibleCall):
         super().opened(engine)
         check_outlasts_job(engine.url)
         storage = open_storage(engine.location, engine.options.storage_options)
-        await_orphans(self._client, storage, engine.options.timeout, self._check, warns=not self.groups.rank)
+        await_orphans(self._client, storage, engine.options.timeout, warns=not self.groups.rank)
         # `opening` counted it as spanning all ranks, since its size was not known yet.
         self._calls[_ALL_RANKS] -= 1
         self._count(engine)

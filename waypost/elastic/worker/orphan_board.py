@@ -4,18 +4,19 @@ A job's folder has one `Round` for each leader that its workers have had, and on
 one writer, who keeps raising its `beat`. A reader judges by its own clock whether that has stopped.
 """
 
-import logging
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import monotonic, sleep
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from waypost.elastic.protocol.config import JobPolicy
+from waypost.elastic.protocol.config import RESTART, JobPolicy, WorkerConfig
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Commit, Note
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.errors import CorruptError, UsageError, WaypostError
@@ -146,38 +147,40 @@ class Silences:
         return monotonic() - self._seen[key][1]
 
 
-def await_orphans(
-    client: ControllerClient,
-    storage: Storage,
-    timeout: float,
-    check: Callable[[], None] = lambda: None,
-    *,
-    warns: bool = True,
-) -> None:
-    """Before a restore: wait while earlier jobs' workers are saving to the root. `check` may raise to end the wait."""
+def await_orphans(client: ControllerClient, storage: Storage, timeout: float, *, warns: bool = True) -> None:
+    """Before a worker restores: wait while earlier jobs' workers are saving to the root, and say what was lost."""
     if storage.url in _awaited:
         return
+    # In restart mode the wait belongs to a generation, and ends with it.
+    generation = client.last_order.generation if client.config.policy.mode == RESTART and client.last_order else inf
+
+    def check() -> None:
+        client.progress += 1
+        client.check(generation)
 
     def warn(warning: str) -> None:
         if warns:
             client.send(Note("resuming", {}, warning))
 
-    for name in supervise(lambda: storage.list(""), timeout):
-        if (found := re.fullmatch(f"{_PREFIX}([0-9a-f]{{32}})", name)) and found[1] != client.config.job:
-            board = Board(storage, found[1])
-            if loss := _await_end(client, board, timeout, check, warn):
-                warn(f"the last job at {storage.url} lost its driver, and {loss}")
-            try:
+    for board in earlier_boards(storage, client.config, timeout):
+        if loss := await_end(board, client.config, timeout, check, warn):
+            warn(f"the last job at {storage.url} lost its driver, and {loss}")
+        # The rank that warns must get to see the loss. This job may not be allowed to delete.
+        with suppress(WaypostError):
+            if warns:
                 supervise(board.remove, timeout)
-            except WaypostError as error:  # another rank is removing it too, or this job may not delete
-                logging.getLogger("waypost").debug("%s stays: %s", name, error)
     _awaited.add(storage.url)
 
 
-def _await_end(
-    client: ControllerClient, board: Board, timeout: float, check: Callable[[], None], warn: Callable[[str], None]
+def earlier_boards(storage: Storage, config: WorkerConfig, timeout: float) -> list[Board]:
+    names = (re.fullmatch(f"{_PREFIX}([0-9a-f]{{32}})", name) for name in supervise(lambda: storage.list(""), timeout))
+    return [Board(storage, name[1]) for name in names if name and name[1] != config.job]
+
+
+def await_end(
+    board: Board, config: WorkerConfig, timeout: float, check: Callable[[], None], warn: Callable[[str], None]
 ) -> str:
-    """Returns what was lost, if anything."""
+    """Wait until that job has saved or given up, and return what it has lost. `check` may raise to end the wait."""
     silences, began, has_warned = Silences(), monotonic(), False
     while (found := supervise(board.newest_round, timeout)) is not None:
         number, present = found
@@ -186,8 +189,11 @@ def _await_end(
         if present.loss:
             return present.loss
         if silences.of("round", (number, present.beat)) > _NEXT_RUN_SILENCES * present.silence:
-            return f"its workers ended before they had saved step {present.reached}"
-        if monotonic() - began > (limit := client.config.policy.orphan_timeout):
+            present = replace(present, loss=f"its workers ended before they had saved step {present.reached}")
+            with suppress(WaypostError):  # so that nobody else has to wait as long
+                supervise(partial(board.post_round, number, present), timeout)
+            return present.loss
+        if monotonic() - began > (limit := config.policy.orphan_timeout):
             raise UsageError(
                 f"the last job at {board.storage.url} is still saving step {present.reached} after {limit:g} s; "
                 "start this one again once that has ended"
@@ -195,7 +201,6 @@ def _await_end(
         if not has_warned:
             has_warned = True
             warn(f"waiting for the last job at {board.storage.url} to save step {present.reached}")
-        client.progress += 1
         check()
         sleep(_POLL_SECONDS)
     return ""
