@@ -47,6 +47,10 @@ class Feed(ABC):
         With `ahead`, loader workers go on to the same ranges of the batches that follow.
         """
 
+    @abstractmethod
+    def preload(self, spans: Sequence[range]) -> Iterator[None]:
+        """After `load(spans)`, do what loader workers would if there were any: a small part for each `next`."""
+
     def report(self) -> bytes:
         """What the other workers need to know of this worker's loads in order to `advance` without reading."""
         return b""

@@ -84,6 +84,7 @@ class IndexedFeed(Feed):
         self._sampler = _Sampler()
         self.loader = options.loader(_Batches(dataset, collate, order.seed), self._sampler)
         self._iterator: Iterator[Any] | None = None
+        self._preloaded: deque[Any] = deque()  # the batches of the first pending shares
         # For `take`: the position, rank and world size of the share that the iterator gives next.
         self._expected: tuple[int, ...] | None = None
 
@@ -122,6 +123,11 @@ class IndexedFeed(Feed):
                 share, batch = self._receive()
             yield batch
 
+    def preload(self, spans: Sequence[range]) -> Iterator[None]:
+        while not self.loader.num_workers and len(self._preloaded) < len(spans):
+            self._preloaded.append(self._fetch())
+            yield
+
     def advance(self, reports: Iterable[bytes]) -> None:
         size = self.size()
         self.position += size
@@ -129,6 +135,7 @@ class IndexedFeed(Feed):
     def close(self) -> None:
         self._iterator = self._expected = None
         self._sampler.pending.clear()
+        self._preloaded.clear()
 
     def identity(self) -> dict[str, Any]:
         return {"samples": self.order.samples, "seed": self.order.seed, "shuffle": self.order.shuffle}
@@ -142,14 +149,17 @@ class IndexedFeed(Feed):
             )
 
     def _receive(self) -> tuple[_Share, Any]:
+        batch = self._preloaded.popleft() if self._preloaded else self._fetch()
+        return self._sampler.pending.popleft(), batch
+
+    def _fetch(self) -> Any:
         try:
             if self._iterator is None:
                 self._iterator = iter(self.loader)
-            batch = next(self._iterator)
+            return next(self._iterator)
         except BaseException:
             self.close()
             raise
-        return self._sampler.pending.popleft(), batch
 
 
 class _Sampler:

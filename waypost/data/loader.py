@@ -12,7 +12,6 @@ import torch.utils.data
 
 from waypost.data.feed import Feed, WorkerOptions
 from waypost.data.indexed import IndexedFeed, SampleOrder
-from waypost.data.indexed import permutation as permutation
 from waypost.data.streams.exchange import gather_bytes
 from waypost.data.streams.feed import Ranks, StreamFeed, StreamOptions
 from waypost.data.streams.shards import is_indexable

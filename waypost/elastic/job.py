@@ -12,6 +12,7 @@ import torch
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.options import count
 from waypost.checkpoint.torch_compat.tensors import use_deterministic_algorithms
+from waypost.data.loader import DataLoader, global_batch_of
 from waypost.elastic.data_parallel.loop import DataParallelLoop
 from waypost.elastic.pipeline.layer_runner import LayerRunner
 from waypost.elastic.pipeline.layers import LocalLayers, PipelineSpec
@@ -20,10 +21,11 @@ from waypost.elastic.pipeline.pipeline import Pipeline
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
+from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches, track_loader
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output
 from waypost.elastic.worker.default_group import refuse_default_group
 from waypost.elastic.worker.gathers import Gatherer
-from waypost.elastic.worker.step import BatchSchedule, Step, seed_generators
+from waypost.elastic.worker.step import Step, seed_generators
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.values import NotPlain, encode_without_objects
@@ -176,16 +178,25 @@ class Job:
         return Pipeline(local, lambda: cast("PipelineLoop | None", self._context.loop))
 
     def steps(
-        self, total: int, *, samples: int, global_batch: int, microbatch: int, shuffle: bool = True
+        self,
+        total: int,
+        *,
+        microbatch: int,
+        data: DataLoader | None = None,
+        samples: int | None = None,
+        global_batch: int | None = None,
+        shuffle: bool | None = None,
     ) -> Iterator[Step]:
         """Go through the job's steps, from wherever it stands. Call it once, for all epochs. A spare waits in here.
 
         Args:
             total: The number of steps after which the job ends.
-            samples: The size of the data set.
-            global_batch: The samples in each step, over all workers.
             microbatch: The most samples in one forward pass.
-            shuffle: Whether each epoch has a random order, which depends only on the job's seed.
+            data: A `waypost.DataLoader`, whose batches `step.microbatches()` then yields. It is tracked as "data",
+                unless it has been tracked already.
+            samples: Without `data`, the size of the data set. `step.microbatches()` then yields indices.
+            global_batch: With `samples`, the samples in each step, over all workers.
+            shuffle: With `samples`, whether each epoch has a random order, as by default. It depends on the job's seed.
 
         Yields:
             Each try at a step. After an abort the same number comes again.
@@ -203,10 +214,26 @@ class Job:
             raise UsageError("nothing is tracked; call job.track(model=model, optimizer=optimizer) first")
         if type(total) is not int or total < 0:
             raise UsageError(f"the number of steps must be a whole number of at least 0, not {total!r}")
-        size, micro = count("global_batch", global_batch), count("microbatch", microbatch)
-        batches = BatchSchedule(count("samples", samples), size, min(micro, size), bool(shuffle), self._config.seed)
+        micro, seed = count("microbatch", microbatch), self._config.seed
+        if data is None:
+            if samples is None and global_batch is None:
+                raise UsageError("job.steps() needs data=, a waypost.DataLoader, or else samples= and global_batch=")
+            size, shuffles = count("global_batch", global_batch), shuffle is None or bool(shuffle)
+            batches = BatchSchedule(count("samples", samples), size, min(micro, size), shuffles, seed)
+        else:
+            if (samples, global_batch, shuffle) != (None, None, None):
+                raise UsageError("job.steps(data=) takes no samples=, global_batch= or shuffle=; the loader has those")
+            if self._runner is not None:
+                raise UsageError(
+                    "a pipeline takes no data=, since both of its ends load each microbatch; give job.steps() samples= "
+                    "and global_batch=, and pipe.forward_backward() a function of the indices"
+                )
+            track_loader(self.state, data)
+            batches = BatchSchedule(0, size := global_batch_of(data), min(micro, size), False, seed)
         parts = self._client, self.state, batches, total
         loop = self._context.new_loop(*parts) if self._runner is None else PipelineLoop(*parts, self._runner)
+        if data is not None:
+            loop.load_from(LoadedBatches(data))
         self._context.loop = loop
         return StepIterator(loop.steps(self._context.rank_zero))
 

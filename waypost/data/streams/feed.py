@@ -136,6 +136,12 @@ class StreamFeed(Feed):
                 samples += [window.samples[offset + slot][0] for slot in _overlap(slots[number], span)]
             yield self._batch_of(samples, span.start)
 
+    def preload(self, spans: Sequence[range]) -> Iterator[None]:
+        for number, filled in (self._slots or {}).items():
+            if not self._workers.num_workers and any(_overlap(filled, span) for span in spans):
+                self._read({number: 2 * len(filled) + look_ahead(len(filled))}, ahead=False)
+                yield
+
     def report(self) -> bytes:
         return self._encode(self._lanes_after(self._loaded))
 

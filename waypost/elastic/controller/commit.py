@@ -102,6 +102,7 @@ class StepCommitter:
             regroup=self._pool.wants_regroup(),
             compare=bool(every) and size > state.policy.replica_size and state.step % (every or 1) == 0,
             speeds=generation.speeds,
+            data_reports=[*dict.fromkeys(vote.data_report for vote in votes if vote.data_report)],
         )
         state.send(generation.members, self._completed(decision, generation, votes))
         if decision.regroup:

@@ -222,7 +222,7 @@ class Gathers:
         else:
             # A member of the present generation may still be joining it.
             joining = state.generation.ranks if state.generation and state.generation.number == generation else {}
-            busy = state.workers_in(WorkerState.MEMBER, WorkerState.LEAVING)
+            busy = state.workers_in(WorkerState.MEMBER, WorkerState.LEAVING, WorkerState.LATE)
             expected = [worker for worker in busy if worker.entered == generation or worker.number in joining]
             # A worker that was not expected may come after all others have had the result. It does the work again.
             is_new, self._newest = call > self._newest, max(call, self._newest)

@@ -12,11 +12,12 @@ from waypost.elastic.data_parallel.reserve import MemoryReserve, missing_slots
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
+from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
 from waypost.elastic.worker.orphan_board import Version
-from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
+from waypost.elastic.worker.step import StepAttempt, shares
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
 
@@ -83,7 +84,7 @@ class DataParallelLoop(BaseLoop):
 
     def _new_step(self, attempt: StepAttempt) -> DataParallelStep:
         digest = digest_of(self.tracked) if self._compare else ""
-        split = shares(self.batches.count, self._replica.group.size, self._speeds)
+        split = shares(attempt.batches.count, self._replica.group.size, self._speeds)
         return DataParallelStep(attempt, self, self._replica, split, digest)
 
     def _after_commit(self, decision: messages.Commit) -> None:

@@ -135,7 +135,7 @@ class DataParallelStep(Step):
         self._left_over = [(parameter, grad_version(parameter)) for parameter in self._loop.tracked.trainable]
         return self
 
-    def microbatches(self) -> Iterator[list[int]]:
+    def microbatches(self) -> Iterator[Any]:
         self._check_open("microbatches()")
         if self._reducer is not None:
             raise UsageError("step.microbatches() is gone through once in a step")
@@ -177,11 +177,12 @@ class DataParallelStep(Step):
         self._seed(AFTER)
         self._replica.init_scalers()
 
-    def _hand_out(self, reducer: Reducer) -> Iterator[list[int]]:
+    def _hand_out(self, reducer: Reducer) -> Iterator[Any]:
         loop, batches, mine = self._loop, self._batches, self._shares[self._group.rank]
         has_short = bool(mine) and batches.size_of(mine[-1]) < batches.microbatch
         # A short microbatch goes first, since its gradients are kept separately.
         order = [mine[-1], *mine[:-1]] if has_short else list(mine)
+        take = self._microbatches_of(mine)
         self._check_generation(is_first=True)
         if loop.deterministic and len(order) > 1:
             # A second copy beside the one for a rollback, since the step may have set a buffer since that was taken.
@@ -192,10 +193,11 @@ class DataParallelStep(Step):
             self._client.enter(self._attempt.phase)
             if loop.deterministic and position:
                 self._replica.buffers("begun").put_back()
+            batch = take(microbatch)
             self._seed(microbatch)
             reducer.before(microbatch, last=position == len(order) - 1 and not has_short)
             self._microbatch = microbatch
-            yield batches.indices(self.number, microbatch)
+            yield batch
             self._microbatch = None
             self._check_gradients(reducer)
             reducer.after(microbatch, short=has_short and not position)
@@ -236,9 +238,11 @@ class DataParallelStep(Step):
     def _vote_to_commit(self, reducer: Reducer, count: int | float | None) -> Commit:
         """Reduce, vote, and wait for the controller's `Commit`, which comes once every worker has voted."""
         client, group, batches = self._client, self._group, self._batches
-        metrics = self._recorded_metrics()
+        metrics, report = self._recorded_metrics(), self._attempt.loaded.report() if self._attempt.loaded else b""
         # Wait for the device, so that a kernel that hangs is blamed on this worker's step and not on its peers.
-        streams.wait(streams.record_events([self._loop.device]))
+        launched = streams.record_events([self._loop.device])
+        self._load_ahead_until(lambda: streams.is_done(launched))
+        streams.wait(launched)
         computed, shared = perf_counter(), self._replica.buffers("shared")
         # All ranks take the buffers of the rank that had the first microbatch.
         root = next(rank for rank, run in enumerate(self._shares) if run)
@@ -253,7 +257,10 @@ class DataParallelStep(Step):
             client.enter(COMMIT)
             times = computed - self._began, perf_counter() - computed
             work = len(self._shares[group.rank]), *times, count, reducer.used
-            client.send(Vote(group.generation, self.number, *work, metrics, self._digest, not is_valid))
+            client.send(
+                Vote(group.generation, self.number, *work, metrics, self._digest, not is_valid, data_report=report)
+            )
+            self._load_ahead_until(lambda: client.has_message() or client.revoked >= group.generation)
             decision = client.receive(group.generation)
             if not isinstance(decision, ReduceAgain):
                 assert isinstance(decision, Commit) and decision.step == self.number

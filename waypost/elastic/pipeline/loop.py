@@ -20,11 +20,12 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.plans import LayerInventory, StoredCheckpoint
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
+from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import connect_store
 from waypost.elastic.worker.orphan_board import Version
-from waypost.elastic.worker.step import BatchSchedule, StepAttempt
+from waypost.elastic.worker.step import StepAttempt
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import CorruptError, MismatchError, NotFoundError, PeerError, StateError, UsageError, WaypostError
 from waypost.runtime.memory import headroom

@@ -115,6 +115,7 @@ class Vote(_Message, frozen=True):
     digest: str = ""  # a hash of its replica, if the controller asked for a comparison
     stale: bool = False  # a gradient changed after it had been sent, so all workers must reduce again
     stage_report: StageReport | None = None
+    data_report: bytes = b""  # how far it has read a stream, which spares the others from reading that too
 
 
 class Broken(_Message, frozen=True):
@@ -294,6 +295,7 @@ class Commit(_Message, frozen=True):
     snapshot: bool = False  # the first sharded replica takes a snapshot, as the writer of this `term` (see `Save`)
     term: int = 0
     outcome: Outcome | None = None
+    data_reports: list[bytes] = []
 
 
 class ReduceAgain(_Message, frozen=True):

@@ -16,11 +16,12 @@ from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.sharding import Sharding
 from waypost.elastic.replicas.step import ShardedStep, ShardState
 from waypost.elastic.worker.base_loop import RankZeroObjects, Standing, consumer_of
+from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.default_group import refuse_replica_collectives
 from waypost.elastic.worker.orphan_board import Version
-from waypost.elastic.worker.step import BatchSchedule, Step, StepAttempt, shares
+from waypost.elastic.worker.step import Step, StepAttempt, shares
 from waypost.elastic.worker.tracked import StepUndoLog, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
 
@@ -119,7 +120,7 @@ class ShardedLoop(DataParallelLoop):
 
     def _new_step(self, attempt: StepAttempt) -> DataParallelStep:
         digest = digest_of(self.tracked) if self._compare else ""
-        split = shares(self.batches.count, self._replica.group.size, self._speeds)
+        split = shares(attempt.batches.count, self._replica.group.size, self._speeds)
         return ShardedStep(attempt, self, self._replica, split, digest)
 
     def _on_left(self, on_purpose: bool) -> None:

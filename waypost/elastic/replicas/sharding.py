@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from waypost.checkpoint.torch_compat.modules import FsdpGroup, fsdp_groups
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
-from waypost.elastic.worker.step import BatchSchedule
+from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import UsageError
 

@@ -17,11 +17,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import gathers, messages
+from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
 from waypost.elastic.worker.checkpoint_client import CUT_SHORT, CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
 from waypost.elastic.worker.orphan_board import Version
-from waypost.elastic.worker.step import BEFORE, BatchSchedule, Step, StepAttempt, seed_generators
+from waypost.elastic.worker.step import BEFORE, Step, StepAttempt, seed_generators
 from waypost.elastic.worker.tracked import StepUndoLog, TrackedState
 from waypost.errors import StateError, UsageError, some_of
 
@@ -78,6 +79,7 @@ class BaseLoop(ABC):
         self._config, self._total = config, total
         # What the order of the samples depends on. Every checkpoint records it.
         self._sample_order = {"samples": batches.samples, "global_batch": batches.global_batch, "seed": batches.seed}
+        self._loaded: LoadedBatches | None = None
         self._in_group = self._compare = False
         self._fault = ""  # what broke the last group, for the next `Ready`
         # The hash of the weights when the loop was left, if its last step is saved only once the function has ended.
@@ -102,6 +104,10 @@ class BaseLoop(ABC):
     def attempt(self) -> StepAttempt | None:
         """The step that the loop's body is running."""
         return self._attempt
+
+    def load_from(self, loaded: LoadedBatches) -> None:
+        """Hand out a loader's batches in place of indices. The loader checks by itself that its order is unchanged."""
+        self._loaded, self._sample_order = loaded, {}
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
@@ -221,7 +227,10 @@ class BaseLoop(ABC):
 
     def _new_attempt(self) -> StepAttempt:
         phase = messages.STEP if self.has_stepped else messages.FIRST_STEP
-        return StepAttempt(self.client, self.batches, self.number, phase, StepUndoLog(self.state, self.tracked))
+        # First, so that a rollback also takes back the loader's turn to the next epoch.
+        undo_log, loaded = StepUndoLog(self.state, self.tracked), self._loaded
+        batches = self.batches if loaded is None else loaded.next_schedule(self.batches)
+        return StepAttempt(self.client, batches, self.number, phase, undo_log, loaded)
 
     def _on_left(self, on_purpose: bool) -> None:
         if on_purpose:
@@ -317,6 +326,8 @@ class BaseLoop(ABC):
             hook.remove()
         if self._watch is not None:
             self._watch.close()
+        if self._loaded is not None:
+            self._loaded.close()
 
     def warn(self, kind: str, warning: str) -> None:
         """Log a warning, once for each kind and only from rank 0."""

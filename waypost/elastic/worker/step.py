@@ -1,11 +1,11 @@
-"""The public `Step`, the state of one try at a step, and which samples and seeds each step has at any world size."""
+"""The public `Step`, the state of one try at a step, and each worker's share of its microbatches and seeds."""
 
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
 from time import perf_counter
@@ -16,9 +16,9 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.device import streams
-from waypost.data.loader import permutation
 from waypost.elastic.protocol.gathers import IN_STEP
 from waypost.elastic.protocol.messages import BETWEEN_STEPS, Commit
+from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.tracked import StepUndoLog
 from waypost.errors import UsageError
@@ -27,39 +27,6 @@ from waypost.errors import UsageError
 BEFORE, AFTER = -1, -2
 # In place of a step's number: a pipeline's layer factories, and evaluations.
 BUILDING, EVALUATING = -1, -2
-_order = lru_cache(maxsize=2)(permutation)
-
-
-@dataclass(frozen=True)
-class BatchSchedule:
-    """Which samples each microbatch has. Every batch is whole, so one may reach into the next epoch."""
-
-    samples: int
-    global_batch: int
-    microbatch: int
-    shuffle: bool
-    seed: int
-    # The FSDP ranks of a sharded replica take each microbatch together, in equal parts. This worker's is `part`.
-    parts: int = 1
-    part: int = field(default=0, repr=False)
-
-    @property
-    def count(self) -> int:
-        """The number of microbatches in a step. The last may be short."""
-        return -(-self.global_batch // self.microbatch)
-
-    def size_of(self, microbatch: int) -> int:
-        return min(self.microbatch, self.global_batch - microbatch * self.microbatch)
-
-    def indices(self, step: int, microbatch: int) -> list[int]:
-        left = self.size_of(microbatch) // self.parts
-        at = step * self.global_batch + microbatch * self.microbatch + self.part * left
-        found: list[int] = []
-        while len(found) < left:
-            epoch, start = divmod(at + len(found), self.samples)
-            stop = min(start + left - len(found), self.samples)
-            found += _order(self.samples, self.seed, epoch)[start:stop].tolist() if self.shuffle else range(start, stop)
-        return found
 
 
 def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, first: int = 0) -> list[range]:
@@ -95,6 +62,7 @@ class StepAttempt:
     number: int
     phase: str  # what the heartbeat reports while the step computes
     undo_log: StepUndoLog
+    loaded: LoadedBatches | None = None
     on_abort: list[Callable[[], None]] = field(default_factory=list)  # these undo what the log does not cover
     entered: bool = False
     inside: bool = False  # the program is in the `with step:` block
@@ -134,7 +102,8 @@ class Step(ABC):
 
     def __init__(self, attempt: StepAttempt) -> None:
         self.number = attempt.number
-        self.epoch = attempt.number * attempt.batches.global_batch // attempt.batches.samples
+        batches, loaded = attempt.batches, attempt.loaded
+        self.epoch = loaded.epoch if loaded else attempt.number * batches.global_batch // batches.samples
         self.committed = False
         self.metrics: dict[str, float] = {}
         self.count: int | float | None = None
@@ -170,11 +139,12 @@ class Step(ABC):
         return False
 
     @abstractmethod
-    def microbatches(self) -> Iterator[list[int]]:
+    def microbatches(self) -> Iterator[Any]:
         """Clear the gradients, and go through this worker's share of the batch. Run every backward pass in this loop.
 
         Yields:
-            The indices of each microbatch's samples. A worker may have no microbatch.
+            Each microbatch: as the loader of `job.steps(data=)` collates it, or else a list of its samples' indices.
+            A worker may have none.
         """
 
     @abstractmethod
@@ -208,6 +178,21 @@ class Step(ABC):
             kept = value.detach().clone() if isinstance(value, torch.Tensor) else value
             self._recorded.append((name, kept, weight))
 
+    def _microbatches_of(self, mine: range) -> Callable[[int], Any]:
+        """A function from the number of one of this worker's microbatches to what the program is given for it."""
+        if (loaded := self._attempt.loaded) is not None:
+            return loaded.load(self._batches, mine)
+        return partial(self._batches.indices, self.number)
+
+    def _load_ahead_until(self, is_over: Callable[[], bool]) -> None:
+        """Use a wait to load the next step's microbatches, if the loader has no workers to do that."""
+        if (loaded := self._attempt.loaded) is not None:
+            # A loader that hangs must not pass for a wait for other workers.
+            phase = self._client.phase
+            self._client.enter(self._attempt.phase)
+            loaded.load_ahead_until(is_over)
+            self._client.enter(phase)
+
     def _recorded_metrics(self) -> dict[str, tuple[float, float]]:
         metrics: dict[str, tuple[float, float]] = {}
         for name, value, weight in self._recorded:
@@ -228,6 +213,10 @@ class Step(ABC):
         self.committed, self.metrics, self.count = True, decision.metrics, decision.count
         self._attempt.committed, self._attempt.decision = True, decision
         self._client.enter(self._attempt.phase)
+        if (loaded := self._attempt.loaded) is not None:
+            loaded.advance(decision.data_reports)
+            if self.count is not None and loaded.copies > 1:  # each of the ranks has counted the same samples
+                self.count = self.count // loaded.copies if type(self.count) is int else self.count / loaded.copies
 
     def _check_nothing_written(self) -> None:
         """Refuse a write that cannot be rolled back. Call it before voting, so that this shows without any abort."""

@@ -41,7 +41,7 @@ class TrackedState:
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
-        objects = list(_objects_in(state))
+        objects = list(objects_in(state))
         self.modules = [value for value in objects if isinstance(value, nn.Module)]
         self.parts = _distinct(part for module in self.modules for part in module.modules())
         self.with_extra_state = [p for p in self.parts if type(p).get_extra_state is not nn.Module.get_extra_state]
@@ -105,7 +105,7 @@ class TrackedState:
         return chain.from_iterable(group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
 
     def _members_now(self) -> list[Any]:
-        return [*_objects_in(self._state), *chain.from_iterable(self._views), *self._stepped()]
+        return [*objects_in(self._state), *chain.from_iterable(self._views), *self._stepped()]
 
 
 def digest_of(tracked: TrackedState) -> str:
@@ -322,19 +322,19 @@ def _optimizers_in(objects: list[Any]) -> Iterator[Optimizer]:
             yield from (held for held in getattr(value, "__dict__", {}).values() if isinstance(held, Optimizer))
 
 
-def _objects_in(value: Any) -> Iterator[Any]:
+def objects_in(value: Any) -> Iterator[Any]:
     """Everything in `value` that has a state of its own or is trained."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         if not _SCALARS.issuperset(map(type, items)):
             for item in items:
-                yield from _objects_in(item)
+                yield from objects_in(item)
     elif isinstance(value, RankIndependent):
-        yield from _objects_in(value.value)
+        yield from objects_in(value.value)
     elif isinstance(value, torch.Tensor):
         if isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf):
             yield value
     elif as_stateful(value) is not None:
         yield value
     elif has_fields(value):
-        yield from _objects_in(fields_of(value))
+        yield from objects_in(fields_of(value))
