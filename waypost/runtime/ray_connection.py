@@ -37,7 +37,8 @@ OUTLIVING_ENVIRONMENT = {
 _WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9)); os.execvp(sys.argv[1], sys.argv[1:])"
 )
-_WORKER_COMMAND = "--python_worker_command="
+# The options that tell a raylet what to start. Left to itself, the dashboard's agent outlives it by a minute.
+_COMMANDS = re.compile("^--(python_worker|dashboard_agent)_command=(?=.)")
 _AGENTS_PORTS = {
     "dashboard": ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"),
     "runtime_env": ("runtime_env_agent_port",),
@@ -147,12 +148,12 @@ def _outliving_workers() -> Iterator[None]:
     from ray._private import services
 
     start = services.start_ray_process
-    launcher = _WORKER_COMMAND + shlex.join([sys.executable, "-I", "-S", "-c", _WITH_PARENT]) + " "
+    launcher = shlex.join([sys.executable, "-I", "-S", "-c", _WITH_PARENT]) + " "
 
     def start_with(command: list[str], *arguments: Any, **options: Any) -> Any:
         if command[0].endswith("/raylet"):
             options["env_updates"] = (options.get("env_updates") or {}) | OUTLIVING_ENVIRONMENT
-            command = [part.replace(_WORKER_COMMAND, launcher, 1) for part in command]
+            command = [_COMMANDS.sub(lambda option: option[0] + launcher, part) for part in command]
         return start(command, *arguments, **options)
 
     # A signal to the caller's process group must not reach the raylet, which would kill its workers.
