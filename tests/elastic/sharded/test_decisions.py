@@ -88,6 +88,19 @@ def test_a_restore_waits_for_a_worker_on_the_node_with_the_snapshot():
     assert newcomer in job.orders(RestoreState)[-1][0]
 
 
+def test_a_restore_that_parity_allows_is_not_begun_anew_for_the_lost_workers_replacement():
+    job = ShardedScript("abc", 2, spares=1, saves=True)
+    job.step(3)
+    job.unsaved[0] = job.in_memory = 3
+    job.deaf.add(2)
+    job.kill(1)
+    job.start(1, "b")
+    job.wait(3)
+    job.deaf.clear()
+    job.tell(*job._answers([2], job.orders(Assemble)[-1][1]))
+    assert job.orders(RestoreState)[-1][0] == [0, 2] and len(job.logged("replica formed")) == 2
+
+
 def test_a_restore_does_not_wait_long_for_a_node_that_is_gone():
     job = ShardedScript("aabb", 2, spares=2, saves=True)
     job.step(3)
@@ -216,6 +229,18 @@ def test_replicas_that_keep_breaking_in_their_set_up_are_assembled_ever_more_slo
         if job.controller.state.workers[2].replica:
             job.tell(*(Heard(number, messages.Ready(fault="cannot connect")) for number in (2, 3)))
     assert 5 < len(job.logged("replica broken")) < 12 and job.end is None
+
+
+def test_a_set_up_that_keeps_killing_its_worker_ends_the_job():
+    job = ShardedScript("", 2)
+    job.deaf |= {*range(100)}
+    for _ in range(30):
+        job.start(node="a")
+        job.wait(1)
+        if job.end is None:
+            job.kill(max(job.holds))
+            job.say(0, messages.Ready())
+    assert "the job was set back 21 times" in job.end.error
 
 
 def test_status_tells_what_each_node_would_cost():

@@ -310,5 +310,5 @@ class Controller:
         if was_member:
             state.revoke(why)
         if blameless and not worker.evict_reason and was_needed:
-            began = worker.since if worker.state is WorkerState.STARTING else state.attempted_at
+            began = worker.since if worker.state in _IN_SET_UP else state.attempted_at
             self._budget.record_setback(why, began)

@@ -196,6 +196,8 @@ def run(
         # A loop's gloo group needs no TCPStore, since it meets through the control server.
         if mode == RESTART or gpus >= 1:
             stores.open()
+        if policy.sharded:
+            stores.open_for_replica()
         paths = [os.path.abspath(path) for path in sys.path]
         program = policy, function, server.address, secret, paths
         job = WorkerConfig(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")

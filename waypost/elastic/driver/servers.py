@@ -245,6 +245,7 @@ class RendezvousStores:
         self._next: Future[list[Any]] | None = None
         self._current: list[Any] = []
         self._of_replicas: dict[int, list[Any]] = {}
+        self._for_next_replica: Future[list[Any]] | None = None
 
     def open(self) -> None:
         """Begin to give each generation a store. Until this is called, they get none."""
@@ -264,10 +265,15 @@ class RendezvousStores:
         if current:
             self._executor.submit(current.clear)
 
+    def open_for_replica(self) -> Future[list[Any]]:
+        """Open the next replica's store ahead of time, unless it is open."""
+        self._for_next_replica = self._for_next_replica or self._executor.submit(self._open)
+        return self._for_next_replica
+
     def port_of(self, replica: int) -> int:
-        """The port of the replica's store, which is opened at the first call."""
         if replica not in self._of_replicas:
-            self._of_replicas[replica] = self._open()
+            self._of_replicas[replica], self._for_next_replica = self.open_for_replica().result(), None
+            self.open_for_replica()
         return int(self._of_replicas[replica][0].port)
 
     def disband(self, replica: int) -> None:
@@ -278,8 +284,9 @@ class RendezvousStores:
         for replica in list(self._of_replicas):
             self.disband(replica)
         self._executor.shutdown()
-        if self._next is not None and self._next.exception() is None:
-            self._next.result().clear()
+        for unused in (self._next, self._for_next_replica):
+            if unused is not None and unused.exception() is None:
+                unused.result().clear()
 
     def _open(self) -> list[Any]:
         """A new store, in a list that is the only reference to it. Clearing the list closes the store."""

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from waypost.elastic.controller.commit import StepCommitter
 from waypost.elastic.controller.mode import Components
-from waypost.elastic.controller.sharded.replicas import ReplicaSet
+from waypost.elastic.controller.sharded.replicas import ReplicaSet, Snapshot
 from waypost.elastic.controller.state import Generation
 from waypost.elastic.protocol.messages import Commit, Vote
 
@@ -29,7 +29,8 @@ class ShardedCommitter(StepCommitter):
         # A lone replica has no other to be healed from, so without a snapshot each step would be at risk.
         snapshot = state.policy.saves and every is not None and (is_alone or state.step % every == 0)
         if snapshot:
-            self._replicas.snapshot = state.step, {worker.node for worker in writer.partners}
+            nodes = {worker.node for worker in writer.partners}
+            self._replicas.snapshot = Snapshot(state.step, nodes, has_parity=len(nodes) > 1)
             self._saves.appoint(writer)
         speeds = {rank // size: speed for rank, speed in decision.speeds.items()}
         return replace(decision, speeds=speeds, snapshot=snapshot, term=self._saves.term)

@@ -10,7 +10,7 @@ from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.sharded import hangs
 from waypost.elastic.controller.sharded.commit import ShardedCommitter
 from waypost.elastic.controller.sharded.pool import ReplicaPool
-from waypost.elastic.controller.sharded.replicas import workers_of
+from waypost.elastic.controller.sharded.replicas import Snapshot, workers_of
 from waypost.elastic.controller.sharded.rescue import Rescue
 from waypost.elastic.controller.sharded.risks import Risks
 from waypost.elastic.controller.state import Replica, Worker, WorkerState
@@ -166,7 +166,7 @@ class ShardedMode(DataParallelMode):
             other.unsaved = None
         for partner in replica.workers:
             partner.holds = step
-        self._replicas.snapshot = step, {partner.node for partner in replica.workers}
+        self._replicas.snapshot = Snapshot(step, {partner.node for partner in replica.workers})
         self._rescue.on_restored()
         self._risks.on_restored(replica, report)
 

@@ -43,7 +43,10 @@ class ReplicaPool(WorkerPool):
         """Make replicas of the loose workers, so that spares too have run the program's set-up."""
         state, size = self._state, self.replicas.size
         loose = [worker for worker in self.replicas.loose() if self._is_able(worker)]
-        if len(loose) < size or state.stopping or state.now < self._assemble_from:
+        if len(loose) < size or state.stopping:
+            return
+        # A job that does not train counts each replica that breaks as a setback, and so gives up in the end.
+        if state.generation is not None and state.now < self._assemble_from:
             return
         if any(state.now - worker.since < LINGER_SECONDS for worker in state.workers_in(WorkerState.DISBANDING)):
             return

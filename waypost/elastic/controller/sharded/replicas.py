@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.sharded import placement
@@ -9,12 +10,20 @@ from waypost.elastic.controller.state import ControllerState, Replica, Worker, W
 from waypost.elastic.protocol.messages import TRAIN, Assemble, Disband, MemberPosition
 
 
+class Snapshot(NamedTuple):
+    step: int
+    nodes: set[str]  # whose memory it is in
+    has_parity: bool = False  # on other nodes, which makes up for the loss of any one of them
+
+    def is_whole_without(self, absent: set[str]) -> bool:
+        return len(self.nodes & absent) <= self.has_parity
+
+
 class ReplicaSet:
     def __init__(self, state: ControllerState, saves: SaveTracker) -> None:
         self._state, self._saves, self.size = state, saves, state.policy.replica_size
         self._assembled = 0
-        # The step of the last snapshot that was ordered or restored, and the nodes of the replica that had it.
-        self.snapshot: tuple[int, set[str]] = 0, set()
+        self.snapshot = Snapshot(0, set())  # the last that was ordered or restored, which may never have been taken
 
     def loose(self) -> list[Worker]:
         return [worker for worker in self._state.workers_in(WorkerState.READY) if worker.replica is None]
@@ -36,12 +45,16 @@ class ReplicaSet:
 
     def memory_nodes(self) -> list[str]:
         """The nodes whose memory may have a later step than the root, the surest first."""
-        state, (step, nodes) = self._state, self.snapshot
+        state, (step, nodes, _) = self._state, self.snapshot
         newest = max((worker.unsaved or 0 for worker in state.workers.values()), default=0)
         found = [w.node for w in state.workers.values() if w.unsaved == newest > (state.durable or 0)]
         if step >= newest and step > (state.durable or 0):
             found += sorted(nodes)
         return [*dict.fromkeys(found)]
+
+    def can_read(self, memory: set[str], nodes: set[str]) -> bool:
+        """Whether workers on `nodes` can read the snapshot that is on the `memory` nodes."""
+        return memory <= nodes or (memory == self.snapshot.nodes and self.snapshot.is_whole_without(memory - nodes))
 
     def assemble(self, group: list[Worker], attempt: int, purpose: str = TRAIN) -> None:
         """Make a replica of loose workers. `attempt` is the number of failures so far."""

@@ -54,12 +54,13 @@ class Rescue:
 
     def restorer(self) -> Replica | None:
         """The replica that is to restore, which may still be in its set-up. None if no replica suits."""
-        nodes = {*self._reachable_memory()}
-        suitable = [
-            replica
-            for replica in self._state.replicas.values()
-            if replica.purpose == TRAIN and not replica.has_joined and nodes <= {w.node for w in replica.workers}
-        ]
+        reachable, memory = {*self._reachable_memory()}, {*self._replicas.memory_nodes()}
+
+        def suits(replica: Replica) -> bool:
+            nodes = {worker.node for worker in replica.workers}
+            return reachable <= nodes or self._replicas.can_read(memory, nodes)
+
+        suitable = [r for r in self._state.replicas.values() if r.purpose == TRAIN and not r.has_joined and suits(r)]
         best = min(suitable, key=lambda r: (r.is_leaving, not r.is_in(WorkerState.READY), r.number), default=None)
         return None if self._awaits_memory() else best
 
@@ -122,14 +123,15 @@ class Rescue:
         return [node for node in nodes if any(w.state in started for w in by_node.get(node, ()))][: self._replicas.size]
 
     def _awaits_memory(self) -> bool:
-        """Whether a worker may soon be ready on a node that has unsaved steps in its memory, and no worker now."""
-        state, reachable = self._state, self._reachable_memory()
-        if self._lost_at is None or not (others := {*self._replicas.memory_nodes()} - {*reachable}):
+        """Whether the snapshot cannot be read now, but a worker may soon be ready on a node that has more of it."""
+        state, reachable, memory = self._state, {*self._reachable_memory()}, {*self._replicas.memory_nodes()}
+        if self._lost_at is None or self._replicas.can_read(memory, reachable):
             return False
-        waited = state.now - self._lost_at
-        if any(worker.node in others for worker in state.workers_in(WorkerState.STARTING)):
-            return waited < SETTLE_SECONDS
-        return not reachable and not state.stopping and waited < _PLACING_SECONDS
+        starting, pending = state.workers_in(WorkerState.STARTING), state.workers_in(WorkerState.PENDING)
+        # Where a worker is put is known only once it has connected.
+        if (memory - reachable) & {worker.node for worker in starting} or any(w.is_placed for w in pending):
+            return state.now - self._lost_at < SETTLE_SECONDS
+        return state.now - self._lost_at < _PLACING_SECONDS
 
     def _save_snapshot(self) -> bool:
         """Have the loose survivors save the snapshot that the root lacks. True if they were told to."""

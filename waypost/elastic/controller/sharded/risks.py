@@ -1,32 +1,27 @@
 """What `waypost status` shows of sharded replicas: who is in which, and the steps that a loss would cost."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from waypost.elastic.controller.sharded.replicas import Snapshot
 from waypost.elastic.controller.state import ControllerState, Replica, Worker
 from waypost.elastic.protocol.messages import TRAIN, Restored
-
-
-class _Snapshot(NamedTuple):
-    step: int
-    nodes: set[str]
-    has_parity: bool = False  # on other nodes, which makes up for the loss of any one of them
 
 
 class Risks:
     def __init__(self, state: ControllerState) -> None:
         self._state = state
-        self._snapshot: _Snapshot | None = None  # the newest that is known to be whole and finite
+        self._snapshot: Snapshot | None = None  # the newest that is known to be whole and finite
 
     def on_snapshot(self, reporter: Worker, facts: dict[str, Any]) -> None:
         # After its replica has broken, it is no longer known which nodes a worker's snapshot is on.
         if facts["healthy"] and reporter.replica is not None:
             nodes = {worker.node for worker in reporter.partners}
-            self._snapshot = _Snapshot(facts["step"], nodes, "peer" in facts["levels"] and len(nodes) > 1)
+            self._snapshot = Snapshot(facts["step"], nodes, "peer" in facts["levels"] and len(nodes) > 1)
 
     def on_restored(self, replica: Replica, report: Restored) -> None:
         # Its parity may have been used up.
         is_in_memory = report.step and not report.saved
-        self._snapshot = _Snapshot(report.step, {worker.node for worker in replica.workers}) if is_in_memory else None
+        self._snapshot = Snapshot(report.step, {worker.node for worker in replica.workers}) if is_in_memory else None
 
     def status(self) -> dict[str, Any]:
         state = self._state
@@ -51,6 +46,6 @@ class Risks:
     def _lost(self, absent: set[str]) -> int:
         """The steps that would be redone if the job had to restore without the memory of the `absent` nodes."""
         state, snapshot = self._state, self._snapshot
-        if snapshot is None or len(snapshot.nodes & absent) > snapshot.has_parity:
+        if snapshot is None or not snapshot.is_whole_without(absent):
             return state.unsaved_steps
         return min(state.unsaved_steps, max(state.step - snapshot.step, 0))
