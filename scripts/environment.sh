@@ -12,7 +12,6 @@ if [[ -z ${WAYPOST_WEED+set} && -x $repo/.seaweedfs/bin/weed ]]; then
 fi
 
 # create_venv DIR PIP_ARGUMENT...: a new environment with the pinned versions of what the arguments need.
-# $unpinned may name one package whose pin does not apply.
 create_venv() {
   local venv=$1 python=${PYTHON:-python3}
   shift
@@ -22,8 +21,7 @@ create_venv() {
   fi
   echo "Installing into $venv" >&2
   "$python" -m venv --clear "$venv"
-  grep -v "^${unpinned:-}==" "$repo/requirements.txt" >"$venv/constraints.txt"
-  local install=("$venv/bin/python" -m pip install --quiet --constraint "$venv/constraints.txt")
+  local install=("$venv/bin/python" -m pip install --quiet --constraint "$repo/requirements.txt")
   # torch goes first and alone, so that no other package's range chooses its build.
   "${install[@]}" "$(grep '^torch==' "$repo/requirements.txt")" >&2
   "${install[@]}" "$@" >&2

@@ -29,6 +29,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # These start first, so that no worker is left alone with one at the end.
 SLOWEST_FILES = [
+    "tests/elastic/test_ray_jobs.py",
     "tests/integrations/test_ray_train.py",
     "tests/elastic/test_restart_faults.py",
     "tests/elastic/test_ray_nodes.py",

@@ -11,7 +11,6 @@ from waypost.cli.common import AsJson, failing_in_one_line, print_report
 from waypost.cli.display import line, printable, table
 from waypost.cli.reports import Report
 from waypost.elastic.driver.event_log import metrics_text
-from waypost.elastic.protocol.config import RESTART
 from waypost.errors import NotFoundError, PeerError, some_of
 from waypost.runtime.deadlines import checked_timeout
 
@@ -133,10 +132,12 @@ def _show_status(report: Report) -> None:
     pace = f", {report['step_seconds']:.3g} s each" if report["step_seconds"] else ""
     age = "" if report["last_step_age_seconds"] is None else f", the last {report['last_step_age_seconds']:.1f} s ago"
     silent = [worker["worker"] for worker in report["workers"] if worker["silent_seconds"]]
+    late = [worker["worker"] for worker in report["workers"] if worker["state"] == "late"]
     summary = [
         ("job", f"{report['job']} ({report['mode']} mode): {report['state']}"),
         ("workers", f"{report['world_size']} training, {_bounds(report)} wanted"),
         ("silent", f"worker(s) {some_of(silent)}" * bool(silent)),
+        ("late", f"worker(s) {some_of(late)}; the others go on meanwhile" * bool(late)),
         *((f"stage {number}", _stage(stage)) for number, stage in enumerate(report.get("stages", ()))),
         *((f"replica {one['replica']}", f"worker(s) {some_of(one['workers'])}") for one in report.get("replicas", ())),
         ("step", f"{report['step']}{pace}{age}"),
@@ -144,7 +145,10 @@ def _show_status(report: Report) -> None:
         ("goodput", "" if report["goodput"] is None else f"{report['goodput']:.1%}"),
         ("snapshot", _step(report["snapshot_step"], "none") if "snapshot_step" in report else ""),
         ("saved", _step(report["durable_step"], "nothing")),
-        ("if a worker died", _lost(report["steps_lost_if_worker_dies"]) if report["mode"] == RESTART else ""),
+        (
+            "if a worker died",
+            _lost(report["steps_lost_if_worker_dies"]) if "steps_lost_if_worker_dies" in report else "",
+        ),
         ("if a node died", _at_risk(report)),
         ("if all died", _lost(report["steps_lost_if_all_die"]) + _fails(report)),
         ("draining", some_of(map(_short_id, report["draining"]))),

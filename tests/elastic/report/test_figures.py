@@ -105,7 +105,7 @@ def test_the_totals_do_not_grow_with_the_job():
             figures.add(msgspec.structs.replace(step, event="formed", workers=[n], purpose="train"))
             figures.add(step)
             figures.add(msgspec.structs.replace(step, event="worker lost", worker=n))
-        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/reporting/*")])
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/elastic/report/*")])
     finally:
         tracemalloc.stop()
     assert figures.recoveries == 1999

@@ -96,6 +96,21 @@ def test_a_root_gathers_the_runs_of_all_jobs_that_saved_to_it(tmp_path, monkeypa
     assert report("report")["job"] == "b"
 
 
+def test_late_workers_and_replicas_are_shown(tmp_path):
+    events = [started(0) | {"replica_size": 1}]
+    events += [event(0, "replica formed", replica=n, workers=[n], purpose="train") for n in (1, 2)]
+    events += [formed(1, 1, 2), *steps(2, 0, 3), event(4.5, "worker late", worker=2, message="it does not answer")]
+    events += [event(4.5, "aborted", why="worker 2 is late"), formed(4.5, 1), *steps(5.5, 3, 3)]
+    events += [event(8, "worker back", worker=2, seconds=3.5), formed(8, 1, 2), *steps(9, 6, 2)]
+    events += [event(11, "error", worker=1), event(11, "replica broken", replica=1, why="it failed"), formed(12, 1, 2)]
+    figures, page = reported(write_log(tmp_path / "log", events), tmp_path)
+    assert (figures["late_workers"], sum(figures["failures"].values())) == (1, 1)
+    assert "late" in page.labels
+    assert [label for label in page.labels if "replica" in label] == ["worker 1, replica 1", "worker 2, replica 2"]
+    told = {"replica 2 has workers 2", "it was away for 3.5 s", "replica 1: it failed"}
+    assert told <= {row[-1] for row in page.rows("Events")}
+
+
 def test_a_long_job_makes_a_small_page(tmp_path):
     events = [started(0), formed(0, *range(1000))]
     for n in range(400):

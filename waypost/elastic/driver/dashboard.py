@@ -25,7 +25,9 @@ from waypost.errors import NotFoundError, PeerError, WaypostError, decode_error,
 from waypost.runtime.deadlines import BackgroundCall
 from waypost.runtime.patching import environment
 
-_MARK = "waypost's answer: "
+_MARK, _PREFIX = "waypost's answer: ", "waypost-command-"
+# A job that is deleted as soon as it has ended is listed again, as failed.
+_LISTED_SECONDS = 30.0
 # How long Ray may take to start and end the job, beside the time that the question is given.
 _LAUNCH_SECONDS = 90.0
 _POLL_SECONDS = 0.2
@@ -93,8 +95,8 @@ class DashboardJobs:
 
 
 def _output_of(client: Any, entrypoint: str, runtime_env: dict[str, Any] | None, until: float) -> str:
-    """Run a job to its end, and take it off `ray job list` again."""
-    name = f"waypost-command-{uuid.uuid4().hex}"
+    """Run a job to its end, and take earlier ones of its kind off `ray job list`."""
+    name = _PREFIX + uuid.uuid4().hex
     client.submit_job(entrypoint=entrypoint, submission_id=name, runtime_env=runtime_env)
     while not client.get_job_status(name).is_terminal():
         if time.monotonic() > until:
@@ -102,8 +104,11 @@ def _output_of(client: Any, entrypoint: str, runtime_env: dict[str, Any] | None,
             raise TimeoutError("the job that carries the command has not ended in time")
         time.sleep(_POLL_SECONDS)
     output = str(client.get_job_logs(name))
-    with suppress(RuntimeError):
-        client.delete_job(name)
+    with suppress(RuntimeError):  # another command may be deleting them too
+        ended = {job.submission_id or "": job.end_time for job in client.list_jobs() if job.end_time}
+        for other, milliseconds in ended.items():
+            if other.startswith(_PREFIX) and ended.get(name, 0) - milliseconds > 1000 * _LISTED_SECONDS:
+                client.delete_job(other)
     return output
 
 

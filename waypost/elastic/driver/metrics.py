@@ -24,6 +24,7 @@ GAUGES = {
     "goodput": ("The share of the time since training began that went into new steps.", ""),
     "workers": ("The workers in the group.", ""),
     "stragglers": ("The workers that are slow now.", ""),
+    "late_workers": ("How often the others went on without a worker that was late.", ""),
     "failures": ("Workers that were lost, hung, raised or differed.", "event"),
     "recoveries": ("How often training went on after failures.", ""),
     "inexact_recoveries": ("A pipeline's repairs that were not exact.", ""),

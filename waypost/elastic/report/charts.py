@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from waypost.elastic.report import style
 from waypost.elastic.report.figures import RECOVERY, RESCALING
-from waypost.elastic.report.timeline import RESCALE, SLOW, Curve, Timeline, WorkerLane
+from waypost.elastic.report.timeline import LATE, RESCALE, SLOW, Curve, Timeline, WorkerLane
 
 Numbers = NDArray[np.float64]
 
@@ -132,6 +132,7 @@ class _Chart:
 
     def _label(self, lane: WorkerLane) -> str:
         stage = "" if lane.stage is None else f", stage {lane.stage}"
+        stage += "" if lane.replica is None else f", replica {lane.replica}"
         # Keep the end of a long name, since that is where a cluster's hosts differ.
         host = lane.host if len(lane.host) <= 18 else f"{lane.host[:7]}…{lane.host[-10:]}"
         return style.name_of(lane, len(self._timeline.runs)) + stage + f" on {style.shown(host)}" * bool(host)
@@ -209,8 +210,10 @@ class _Chart:
 
 
 def _chosen(lanes: list[WorkerLane]) -> list[WorkerLane]:
-    """The lanes to draw. If there are too many, those of workers that failed or straggled are preferred."""
-    by_interest = sorted(lanes, key=lambda lane: not lane.failures and all(state != SLOW for _, state in lane.states))
+    """The lanes to draw. If there are too many, those of workers that failed or were slow are preferred."""
+    by_interest = sorted(
+        lanes, key=lambda lane: not lane.failures and all(state not in (SLOW, LATE) for _, state in lane.states)
+    )
     return sorted(by_interest[:MAX_LANES], key=lambda lane: (lane.run, lane.worker))
 
 

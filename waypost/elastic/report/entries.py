@@ -28,6 +28,7 @@ class Entry(Struct, gc=False):
     stack: str = ""
     worker: Count | None = None
     rank: Count | None = None
+    replica: Count | None = None
     host: str = ""
     # By the kind of event: a count, the workers' numbers, or those by stage.
     workers: Count | list[Count | list[Count]] = 0

@@ -86,6 +86,7 @@ class Figures:
         self.calls_again = False  # whether a worker stays after an error, and calls the function again
         self.runs = self.step = self.redone_steps = self.recoveries = self.rescales = self.inexact_recoveries = 0
         self.saves = self.failed_saves = self.snapshots = self.skipped_snapshots = 0
+        self.late_workers = 0
         self.saved_step: int | None = None
         self.save_seconds: float | None = None
         self.step_seconds = 0.0
@@ -123,6 +124,8 @@ class Figures:
                 self.end_run()
             case "formed":
                 self._formed(entry)
+            case "worker late":
+                self.late_workers += 1
             case "aborted":
                 self._interrupt(RECOVERY, entry.why)
             case "waiting":
@@ -174,6 +177,7 @@ class Figures:
             "goodput": min(seconds[TRAINING] / engaged, 1.0) if engaged > 1e-9 else None,
             "workers": len(self.members),
             "stragglers": len(self.stragglers),
+            "late_workers": self.late_workers,
             "failures": {**self.failures},
             "recoveries": self.recoveries,
             "inexact_recoveries": self.inexact_recoveries,

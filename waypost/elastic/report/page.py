@@ -93,6 +93,7 @@ def _page_of(timeline: Timeline) -> str:
 def _preface(timeline: Timeline, record: dict[str, Any]) -> Iterable[str]:
     last, is_pipeline = timeline.runs[-1], any(lane.stage is not None for lane in timeline.lanes)
     kind = "A pipeline" if is_pipeline else "A program in restart mode" if record["mode"] == RESTART else "A loop"
+    kind += " over sharded replicas" * any(lane.replica is not None for lane in timeline.lanes)
     end = f"{last.outcome} at step {last.step:,}" if last.outcome else "is still running, or its driver was killed"
     yield f"{kind}, started on {_date(timeline.runs[0].wall)}. It {end}{f': {last.error}' if last.error else '.'}"
     if not timeline.curves:
@@ -111,6 +112,7 @@ def _tiles(record: dict[str, Any]) -> str:
         "Failures": f"{sum(record['failures'].values()):,}",
         "Recoveries": f"{record['recoveries']:,}",
         **({"Inexact": f"{record['inexact_recoveries']:,}"} if record["inexact_recoveries"] else {}),
+        **({"Late workers": f"{record['late_workers']:,}"} if record["late_workers"] else {}),
         "Rescales": f"{record['rescales']:,}",
         "Steps redone": f"{record['redone_steps']:,}",
     }
@@ -190,6 +192,12 @@ def _details(entry: Entry) -> str:
     text = entry.message or entry.why or entry.error or ", ".join(entry.methods)
     if entry.event == "layout":
         text = f"the workers by stage are {entry.workers}"
+    elif entry.event == "replica formed":
+        text = f"replica {entry.replica} has workers {some_of(figures.members_in(entry))}"
+    elif entry.event == "replica broken":
+        text = f"replica {entry.replica}: {text}"
+    elif entry.event == "worker back":
+        text = f"it was away for {duration(entry.seconds or 0)}"
     elif entry.event == "scaled":
         text = f"{entry.least} to {entry.most} workers are wanted"
     if not (lines := (entry.traceback or entry.stack).rstrip().split("\n")[-_MAX_TRACE_LINES:])[-1]:

@@ -1,7 +1,7 @@
 """Text and colours that the charts and the page share."""
 
 from waypost.elastic.report.figures import USES
-from waypost.elastic.report.timeline import FAILURE, IDLE, INEXACT, MEMBER, RESCALE, SLOW, STARTING, WorkerLane
+from waypost.elastic.report.timeline import FAILURE, IDLE, INEXACT, LATE, MEMBER, RESCALE, SLOW, STARTING, WorkerLane
 from waypost.redaction import redacted, safe_line
 
 # Of Okabe and Ito's palette, which the colour-blind can tell apart.
@@ -9,7 +9,7 @@ BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f0
 GREY, PALE, INK = "#9aa3ad", "#d5dae0", "#1f2933"
 USE_COLOURS = dict(zip(USES, (BLUE, PURPLE, ORANGE, RED, GREEN, GREY, PALE), strict=True))
 CURVE_COLOURS = BLUE, INK, SKY, ORANGE, PURPLE, GREEN, GREY
-STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, IDLE: SKY, STARTING: PALE}
+STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, LATE: PURPLE, IDLE: SKY, STARTING: PALE}
 MARKS = {FAILURE: ("X", RED), RESCALE: ("D", GREEN), INEXACT: ("*", PURPLE)}
 _UNITS = (("d", 86400, 3), ("h", 3600, 3), ("min", 60, 5), ("s", 1, 1))
 

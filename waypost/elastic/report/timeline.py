@@ -6,24 +6,17 @@ from dataclasses import dataclass, field
 from math import isfinite, nan
 from typing import NamedTuple
 
+from waypost.elastic.protocol.messages import TRAIN
 from waypost.elastic.report.entries import Entry, number_in
 from waypost.elastic.report.figures import FAILURES, LEVELS, Figures, TrainingGap, ends_worker, levels_in, members_in
 
-STARTING, IDLE, MEMBER, SLOW = "starting", "spare", "in the group", "straggling"
+STARTING, IDLE, MEMBER, SLOW, LATE = "starting", "spare", "in the group", "straggling", "late"
 FAILURE, RESCALE, INEXACT = "failure", "rescale", "inexact recovery"
 MAX_NOTES = 300
 _MAX_CURVES, _MAX_NAMES = 6, 64
 # These are listed although they are no warnings.
-_NOTED = {
-    *FAILURES,
-    "scaled",
-    "layout",
-    "layers lost",
-    "worker retired",
-    "replica broken",
-    "straggler swapped",
-    "straggler recovered",
-}
+_NOTED = {*FAILURES, "scaled", "layout", "layers lost", "worker retired", "straggler swapped", "straggler recovered"}
+_NOTED |= {"worker back", "replica formed", "replica broken"}
 
 
 class Curve:
@@ -55,6 +48,7 @@ class WorkerLane:
     worker: int
     host: str = ""
     stage: int | None = None
+    replica: int | None = None  # the last sharded replica that it was in
     states: list[tuple[float, str]] = field(default_factory=list)  # each lasts until the next; the last is ""
     failures: list[float] = field(default_factory=list)
 
@@ -143,13 +137,16 @@ class Timeline:
                 for number in sorted(members):
                     self._lane(number).enter(now, SLOW if number in self._slow else MEMBER)
                 for number, lane in self._living.items():
-                    if number not in members and lane.state != STARTING:
+                    if number not in members and lane.state not in (STARTING, LATE):
                         self._end_straggling(number, now, "left the group")
                         lane.enter(now, IDLE)
             case "layout" if isinstance(entry.workers, list):
                 for stage, numbers in enumerate(entry.workers):
                     for number in numbers if isinstance(numbers, list) else ():
                         self._lane(number).stage = stage
+            case "replica formed" if entry.purpose == TRAIN:
+                for number in members_in(entry):
+                    self._lane(number).replica = entry.replica
             case "saved" | "snapshot":
                 for level in levels_in(entry):
                     self.checkpoints[level].append(now)
@@ -176,8 +173,11 @@ class Timeline:
         if is_gone or entry.event == "worker retired":
             self._end_straggling(number, now, "left the job")
             self._living.pop(number).enter(now, "")
-        elif entry.event == "worker ready":
+        elif entry.event in ("worker ready", "worker back"):
             lane.enter(now, IDLE)
+        elif entry.event == "worker late":
+            self._end_straggling(number, now, "was late")
+            lane.enter(now, LATE)
         elif entry.event == "straggler" and number not in self._slow:
             self._slow[number] = Straggler(lane, now, entry.step, entry.ratio)
             self.stragglers.append(self._slow[number])
