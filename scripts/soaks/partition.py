@@ -19,7 +19,6 @@ _HOSTS, _HEARTBEAT_TIMEOUT = 5, 1.0
 _CHOICES = {
     "workers": (2, _HOSTS),
     "deterministic": True,
-    "balance": False,
     "heartbeat_timeout": _HEARTBEAT_TIMEOUT,
     "save_every": 5,
     "checkpoint_options": {"keep": 20},

@@ -66,7 +66,7 @@ def run(
     name: Annotated[str | None, _option("What status and the other commands call the job.")] = None,
     events: Annotated[str | None, _option("Append the event log to this file.", "FILE")] = None,
     compare_every: Annotated[int, _option("Compare the replicas; 0 for never.", "STEPS")] = _COMPARE_EVERY,
-    balance: Annotated[bool, _option("Give a straggler less work, or swap it for a spare.")] = JobPolicy.balance,
+    balance: Annotated[bool, _option("Relieve a straggler, and go on without a late worker.")] = JobPolicy.balance,
     max_failures: Annotated[int, _option("Errors and hangs that may happen in an hour.")] = JobPolicy.max_failures,
     heartbeat_timeout: Annotated[float, _option("Seconds that a worker may be silent.")] = JobPolicy.heartbeat_timeout,
     hang_timeout: Annotated[float, _option("Seconds without progress inside a step.")] = JobPolicy.hang_timeout,

@@ -15,6 +15,7 @@ from waypost.elastic.protocol.messages import AskScale
 LEAST, MOST, SPARES = 2, 4, 1
 _ROOMS = 1, 2, 2, 2
 _WEIGHTS = {"kill": 30, "freeze": 10, "stall": 5, "node loss": 12, "drain": 10, "preemption": 8, "join": 10}
+_WEIGHTS |= {"lateness": 20}
 # These end every worker, so they wait until the controller and one worker have had a life long enough to show a leak.
 _LATE_WEIGHTS = {"controller loss": 16, "controller stop": 4, "all workers": 6}
 # What the next fault of a burst waits for, so that faults also land inside recoveries.
@@ -33,7 +34,7 @@ def parser_for(kind, description, faults):
 def soak(options, folder, program, **choices):
     # Ray's actors hold the interpreter's lock for longer, and share the cores with more.
     nodes, heartbeat_timeout = (RayNodes, 4.0) if options.ray else (ForkedNodes, 1.0)
-    choices |= {"workers": (LEAST, MOST), "spares": SPARES, "heartbeat_timeout": heartbeat_timeout, "balance": False}
+    choices |= {"workers": (LEAST, MOST), "spares": SPARES, "heartbeat_timeout": heartbeat_timeout}
     # These also say how long gloo keeps a transfer that was cut midway.
     choices |= {} if options.ray else {"hang_timeout": 15, "idle_timeout": 15}
     with Stage(folder, program, choices, nodes(folder)) as stage:
@@ -74,6 +75,7 @@ class Churn:
         redone = [_steps_redone(controller) for controller in stage.controllers]
         return [
             f"{done} faults: {', '.join(f'{count} {kind}' for kind, count in self.counts.most_common())}",
+            f"{sum(len(controller.of_kind('worker back')) for controller in stage.controllers)} late workers came back",
             f"{steps} steps; all {digests} states of workers and the last checkpoint are an undisturbed run's",
             f"{sum(map(len, redone))} rollbacks, of {max(map(max, filter(None, redone)), default=0)} steps at most",
             *(gauge.verdict() for gauge in gauges),
@@ -133,9 +135,16 @@ class Churn:
 
     def _stall(self):
         """A worker or the controller wakes at about the time when a worker is given up on."""
-        victim = self._pick([*self._targets(), self._job.process])
+        self._stop_for(self._pick([*self._targets(), self._job.process]), 0.7, 1.2)
+
+    def _lateness(self):
+        """A worker wakes while the others set it aside, or soon after they have gone on without it."""
+        for victim in [self._pick(targets)] if (targets := self._targets()) else []:
+            self._stop_for(victim, 0.1, 0.7)
+
+    def _stop_for(self, victim, *heartbeat_timeouts):
         victim.signal(signal.SIGSTOP)
-        self._stage.pass_time(self._random.uniform(0.7, 1.2) * self._heartbeat_timeout)
+        self._stage.pass_time(self._random.uniform(*heartbeat_timeouts) * self._heartbeat_timeout)
         victim.signal(signal.SIGCONT)
 
     def _replaced_node(self):

@@ -131,7 +131,7 @@ def run(
         name: What `waypost status` and the other commands call the job. By default it is made from the time.
         events: A file to append the event log to, in place of the one in the job's folder.
         compare_every: Steps between comparisons of a loop's replicas; None for never.
-        balance: Whether a straggler gets fewer microbatches or is swapped for a spare, rather than only reported.
+        balance: Whether a straggler is relieved or swapped for a spare, and a loop goes on without a late worker.
         max_failures: How many errors and hangs may happen within an hour.
         heartbeat_timeout: How long a worker may be silent.
         hang_timeout: How long a worker may make no progress inside a step.
