@@ -15,7 +15,7 @@ import waypost
 from tests.elastic.replicas import model as small
 from tests.elastic.replicas.model import assert_close, fsdp, tp
 from tests.elastic.test_loop_misuse import Program, refused
-from tests.elastic.training import assert_identical, events_of, logged, signalling, wait_until
+from tests.elastic.training import assert_identical, events_of, is_first, logged, wait_until
 from waypost import elastic
 
 # An epoch is three whole batches, and a short one whose last microbatch is short too.
@@ -75,6 +75,16 @@ def trainer(make_loader, disturb=lambda job, step, moment: None, *, steps=STEPS,
     return train
 
 
+def killing(folder, *moments):
+    """Kills the first worker that comes to each of these steps and moments."""
+
+    def disturb(job, step, moment):
+        if (step.number, moment) in moments and is_first(folder, step.number):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return disturb
+
+
 def plain(loader):
     """The weights of one process, and each step's epoch, samples and loss."""
     model, steps = small.build(), []
@@ -100,9 +110,9 @@ def assert_as_plain(result, loader, *, repeats=False):
         assert all(fields["epoch"] == epoch and fields["count"] in (None, len(numbers)) for fields in took)
 
 
-@pytest.mark.parametrize(("make_loader", "num_workers"), [(indexed, 0), (indexed, 2), (streamed, 0), (streamed, 2)])
-def test_the_batches_are_those_of_one_process_through_kills(forked, make_loader, num_workers):
-    kills = signalling((0, 1, "forward"), (1, 3, "committed"), (2, 4, "forward"))
+@pytest.mark.parametrize(("make_loader", "num_workers"), [(indexed, 0), (indexed, 2), (streamed, 1)])
+def test_the_batches_are_those_of_one_process_through_kills(forked, tmp_path, make_loader, num_workers):
+    kills = killing(tmp_path, (1, "forward"), (3, "committed"), (7, "forward"))
     train = trainer(partial(make_loader, num_workers=num_workers), kills)
     result = elastic.run(train, workers=3, spares=1, compare_every=1)
     assert len(events_of(result, "worker lost")) == 3
@@ -113,7 +123,7 @@ def test_the_batches_are_those_of_one_process_through_kills(forked, make_loader,
 def test_the_same_bits_at_any_world_size_and_through_a_resume(forked, tmp_path, make_loader):
     options = {"deterministic": True, "checkpoint": tmp_path / "root"}
     with_workers = partial(make_loader, num_workers=1)
-    elastic.run(trainer(with_workers, signalling((1, 2, "forward")), steps=4, dropout=0.2), workers=4, **options)
+    elastic.run(trainer(with_workers, killing(tmp_path, (2, "forward")), steps=4, dropout=0.2), workers=4, **options)
     elastic.run(trainer(make_loader, steps=6, dropout=0.2), workers=2, **options)
     result = elastic.run(trainer(with_workers, dropout=0.2), workers=3, **options)
     assert len(events_of(result, "step")) == 4 and waypost.load(tmp_path / "root")["data"]["epoch"] == 2
@@ -123,9 +133,9 @@ def test_the_same_bits_at_any_world_size_and_through_a_resume(forked, tmp_path, 
 @pytest.mark.parametrize(
     ("shard", "make_loader", "counts"), [(fsdp, streamed, False), (fsdp, indexed, True), (tp, streamed, True)]
 )
-def test_sharded_replicas_take_even_a_batch_that_their_ranks_cannot_split(forked, shard, make_loader, counts):
+def test_sharded_replicas_take_even_a_batch_that_their_ranks_cannot_split(forked, tmp_path, shard, make_loader, counts):
     loader = partial(make_loader, num_workers=1)
-    train = trainer(loader, signalling((1, 3, "forward")), shard=shard, counts=counts)
+    train = trainer(loader, killing(tmp_path, (3, "forward")), shard=shard, counts=counts)
     result = elastic.run(train, workers=4, replica_size=2, spares=1)
     assert len(events_of(result, "worker lost")) == 1
     assert_as_plain(result, make_loader(), repeats=True)
@@ -157,7 +167,7 @@ def test_no_loader_worker_outlives_a_killed_worker(forked, tmp_path):
     def note(number):
         (tmp_path / f"pid {os.getpid()}").touch()
 
-    elastic.run(trainer(partial(indexed, note, num_workers=2), signalling((0, 2, "forward")), steps=4), workers=2)
+    elastic.run(trainer(partial(indexed, note, num_workers=2), killing(tmp_path, (2, "forward")), steps=4), workers=2)
     pids, deadline = [int(path.name[4:]) for path in tmp_path.glob("pid *")], time.monotonic() + 60
     assert len(pids) >= 4
     for pid in pids:

@@ -91,7 +91,11 @@ class LoadedBatches:
         def take(microbatch: int) -> Any:
             # They are loaded in order, though a short one is trained on first.
             while microbatch not in loaded:
-                loaded.update([next(loading)])
+                try:
+                    loaded.update([next(loading)])
+                except (ConnectionError, EOFError) as error:
+                    # This is all that torch says if a loader worker dies while its tensors are being fetched.
+                    raise ConnectionError(f"the loader has lost a worker process or its source: {error!r}") from error
             return loaded.pop(microbatch)
 
         return take
