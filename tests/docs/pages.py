@@ -14,6 +14,8 @@ SMALLER = {
     "% 500": "% 2",
     "=500": "=2",
     "steps(1000": "steps(4",
+    "% 100 == 99": "== 3",
+    "global_batch=64, num_workers=2)  # indexed": "global_batch=64)  # indexed",
     "workers=(2, 8)": "workers=2",
     "workers=(3, 8)": "workers=4",
     "sizes=[2, 4, 8]": "sizes=[2]",

@@ -140,6 +140,17 @@ def test_an_elastic_loop(run, monkeypatch):
     assert waypost.load("runs/a")["optimizer"]["head.bias"]["step"] == 4
 
 
+@example("loop-data.md", 0)
+def test_a_loop_with_a_loader_and_a_shared_evaluation(run, monkeypatch):
+    ForkedCluster(monkeypatch)
+    held_out = torch.arange(20).split(4)
+    train = run(build=build, loss_of=loss_of, dataset=torch.arange(200) % 20, held_out=held_out).train
+    best = elastic.run(train, workers=2, checkpoint="runs/a").value
+    model, _ = build()
+    waypost.load("runs/a", into={"model": model}, strict=False)
+    assert best == pytest.approx(loss_of(model, torch.cat(held_out)).item())
+
+
 @example("elastic.md", 1)
 def test_set_up_for_rank_0(run, monkeypatch, tmp_path):
     def train_step(step, model, optimizer):
