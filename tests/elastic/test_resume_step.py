@@ -100,5 +100,6 @@ def test_a_job_never_goes_on_from_another_step_than_the_chosen(forked, root, res
                 checkpointer.should_stop(step)
 
     why = "but would go on from 1" if restores else "but the program has not called restore"
-    with pytest.raises(waypost.JobError, match=f"it was to resume from step 2, {why}"):
-        elastic.run(train, mode="restart", checkpoint=root, resume_step=2)
+    for _ in range(2):
+        with pytest.raises(waypost.JobError, match=f"it was to resume from step 2, {why}"):
+            elastic.run(train, mode="restart", checkpoint=root, resume_step=2)

@@ -250,7 +250,8 @@ class ControllerState:
 
     def set_restored_step(self, step: int) -> None:
         """Go to the step that was restored. This is the only way for a committed step to be done again."""
-        if not self.furthest and (chosen := self.policy.resume_step) not in (None, step):
+        chosen, may_be_past = self.policy.resume_step, self.policy.has_resumed_before
+        if chosen is not None and not self.furthest and (step < chosen or (step > chosen and not may_be_past)):
             self.end(error=f"it was to resume from step {chosen}, but would go on from {step}; see `waypost verify`")
         if step < self.step:
             warning = f"no worker has step {self.step}, so {self.step - step} step(s) are redone"

@@ -46,10 +46,9 @@ class Commands:
         self._nodes: dict[str, Hello] = {}
         self._drained_by_ray: set[str] = set()
 
-    def control(self, controller: Controller) -> Controller:
+    def control(self, controller: Controller) -> None:
         """Call it before `take`."""
         self._controller, self._state = controller, controller.state
-        return controller
 
     def take(self, questions: Iterable[Asked], batch: list[events.Event], log: Path) -> None:
         """Answer what can be answered now, and add what the questions order to the controller's next `batch`."""

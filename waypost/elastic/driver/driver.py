@@ -1,6 +1,5 @@
 """`run`, and the loop that carries events to the controller and its actions to the world."""
 
-import dataclasses
 import os
 import secrets
 import signal
@@ -185,7 +184,7 @@ def run(
         commands = stack.enter_context(closing(Commands(name)))
         stack.enter_context(environment(runtime_env.store_variables(env)))
         rollback = resuming.Rollback(resume_step, root, options)
-        policy = dataclasses.replace(policy, resume_step=rollback.step)
+        policy = rollback.held_to(policy)
         folder = stack.enter_context(registry.claimed(name))
         log = stack.enter_context(closing(EventLog(log_path or folder / EVENTS_FILE, env)))
         local = stack.enter_context(ray_adapter.connected(address, needs, uploads, bool(env)))
@@ -200,8 +199,8 @@ def run(
             stores.open_for_replica()
         paths = [os.path.abspath(path) for path in sys.path]
         program = policy, function, server.address, secret, paths
-        job = WorkerConfig(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")
-        job = dataclasses.replace(job, env=env)
+        device = "cuda:0" if gpus else "cpu"
+        job = WorkerConfig(*program, cpus, gpus, seed, deterministic, root, options, device, env)
         actors = stack.enter_context(closing(ray_adapter.Actors(job, needs, local, server.post)))
         stack.enter_context(registry.announced(folder, server.address, secret))
         if not local:
@@ -216,9 +215,8 @@ def run(
         if warning := rollback.carry_out(job.job):
             log.write("resuming", {"step": 0}, warning)
         ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
-        return _Driver(
-            commands, commands.control(Controller(policy, 0.0)), server, stores, actors, log, ownership
-        ).run()
+        commands.control(controller := Controller(policy, 0.0))
+        return _Driver(commands, controller, server, stores, actors, log, ownership).run()
 
 
 def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:

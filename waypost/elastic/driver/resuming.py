@@ -6,8 +6,10 @@ records what was asked for, so the same command does not roll the run back a sec
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from waypost.elastic.protocol.config import JobPolicy
 from waypost.errors import NotFoundError, StateError, UsageError, some_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
 from waypost.universal_format.log_records import SIDE_SERIES, FencingToken
@@ -22,8 +24,7 @@ class Rollback:
     """Making one checks the request against the root, and changes nothing."""
 
     def __init__(self, given: object, root: str | None, options: Mapping[str, Any]) -> None:
-        self.step: int | None = None  # None unless the root is to be rolled back
-        self._is_wanted = given is not None
+        self._is_wanted, self._is_done = given is not None, False
         if given is None:
             return
         if type(given) not in (int, str) or not (found := re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,9}))?", str(given))):
@@ -35,14 +36,18 @@ class Rollback:
         self._request, self._timeout = f"{self._step}:{self._attempt}", options.get("timeout", DEFAULT_TIMEOUT)
         is_single = options.get("single_writer", False)
         self._storage = open_storage(root, options.get("storage_options"), single_writer=is_single)
-        self.step = self._step if supervise(self._is_due, self._timeout) else None
+        self._is_done = not supervise(self._is_due, self._timeout)
+
+    def held_to(self, policy: JobPolicy) -> JobPolicy:
+        """`policy`, with what lets the controller check the step that the workers restore."""
+        return replace(policy, resume_step=self._step, has_resumed_before=self._is_done) if self._is_wanted else policy
 
     def carry_out(self, job: str) -> str:
         """Make the step the run's newest, if that is due. Returns what to tell the user."""
-        if self.step is not None:
-            return supervise(lambda: self._branch(job), self._timeout)
         if not self._is_wanted:
             return ""
+        if not self._is_done:
+            return supervise(lambda: self._branch(job), self._timeout)
         return (
             f"the run has already gone back to step {self._step}, so it resumes from its newest checkpoint; to go "
             f"back once more, give {self._step}:{self._attempt + 1} as the step"

@@ -25,7 +25,8 @@ class JobPolicy:
     program_saves: bool = False  # in restart mode: whether the job was given a root for its program to save to
     saves: bool = False  # whether a loop has a root to save to
     save_every: int | None = None  # in steps; None leaves the timing to the controller
-    resume_step: int | None = None  # the step that the first restore must find, if the run was rolled back for it
+    resume_step: int | None = None  # the step that the first restore must find
+    has_resumed_before: bool = False  # an earlier run went back to that step, so a later one will do
     compare_every: int | None = 100
     max_failures: int = 3  # how many errors and hangs may happen within an hour
     balance: bool = True  # whether a straggler gets fewer microbatches, or is swapped for a spare
