@@ -183,6 +183,8 @@ class Churn:
         self._stage.see_out(job)
         resumed = self._start_again()
         last = max((event["step"] + 1 for event in job.of_kind("step")[-1:]), default=0)
+        # A worker that was only stalled may have been given up on, and that may have broken every replica.
+        is_alone = is_alone and not any(event["step"] >= last for event in job.of_kind("frozen"))
         require(not is_alone or resumed >= last - 1, f"{job.name} was killed at step {last}; the next got {resumed}")
 
     def _controller_stop(self):
