@@ -10,12 +10,14 @@ from scripts.soaks.jobs import command, require
 from scripts.soaks.jobs.gauges import Gauge
 from scripts.soaks.jobs.nodes import ForkedNodes, RayNodes
 from scripts.soaks.jobs.stage import Stage
-from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.protocol.messages import AskDrain, AskSave, AskScale, AskUndrain
+from waypost.universal_format.run_listing import read_run
+from waypost.universal_format.storage import open_storage
 
 LEAST, MOST, SPARES = 2, 4, 1
 _ROOMS = 1, 2, 2, 2
 _WEIGHTS = {"kill": 30, "freeze": 10, "stall": 5, "node loss": 12, "drain": 10, "preemption": 8, "join": 10}
-_WEIGHTS |= {"lateness": 20}
+_WEIGHTS |= {"lateness": 20, "undrain": 6, "save": 6}
 # These end every worker, so they wait until the controller and one worker have had a life long enough to show a leak.
 _LATE_WEIGHTS = {"controller loss": 16, "controller stop": 4, "all workers": 6}
 # What the next fault of a burst waits for, so that faults also land inside recoveries.
@@ -162,6 +164,24 @@ class Churn:
     def _drain(self):
         self._draining.append(node := self._replaced_node())
         self._stage.nodes.drain(node, self._job)
+
+    def _undrain(self):
+        """The user takes a drain back, before or after its workers have left."""
+        job = self._job
+        used = {job.node_of[number] for number in job.workers} - {self._spared}
+        for node in [self._pick(nodes)] if (nodes := [node for node in self._rooms if node in used]) else []:
+            seen = len(job.events)
+            job.ask(AskDrain(node))
+            self._stage.pass_time(self._random.uniform(0, 0.1))
+            job.ask(AskUndrain(node))
+            self._stage.until("the undrain", lambda seen=seen: job.of_kind("undrained", since=seen), job)
+
+    def _save(self):
+        # The nodes start no worker while this waits, so the job must be able to go on as it is.
+        if not self._struck and self._job.is_whole(MOST, SPARES):
+            done, saved = self._job.step, self._job.ask(AskSave(60))["durable_step"]
+            found = read_run(open_storage(self._stage.root)).choose().step
+            require(done <= saved <= found, f"a save at step {done} claims step {saved}, and the root has {found}")
 
     def _join(self):
         """The job is scaled up by one replica, and later down."""

@@ -171,7 +171,7 @@ class Commands:
                 hello is not None and name in (hello.host, hello.address)
             )
 
-        return [node for node in nodes if is_named(node)]
+        return [name] if name in nodes else [node for node in nodes if is_named(node)]
 
     def _node_named(self, name: str, nodes: Collection[str], kind: str) -> str:
         if len(found := self._matching(name, nodes)) != 1:
