@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import waypost
+from tests.elastic import test_loaded_batches as loaded
 from tests.elastic.faults import IN_A_STEP, Fault, struck, suffering
 from tests.elastic.forked import set_patience
 from tests.elastic.test_loop_faults import steps_of, undisturbed
@@ -23,8 +24,8 @@ OPTIONS = {"deterministic": True, "heartbeat_timeout": 300, "max_failures": 0}
 
 
 @pytest.fixture(autouse=True)
-def usual_patience(forked, monkeypatch):
-    set_patience(monkeypatch, 1)
+def little_patience(forked, monkeypatch):
+    set_patience(monkeypatch, 4)
 
 
 def read(log, kind):
@@ -85,7 +86,40 @@ def test_a_stalled_rank_0_of_two_is_passed_over_and_each_step_is_logged_once(for
     assert_identical(result.value, undisturbed())
 
 
+def test_a_late_worker_comes_back_to_the_right_place_in_a_stream_and_adds_nothing_stale_to_a_sum(forked, tmp_path):
+    def freeze_once(job, place):
+        if job.rank == 1 and is_first(tmp_path, place):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def disturb(job, step, moment):
+        if (step.number, moment) == (1, "forward"):
+            freeze_once(job, "in a step")
+        elif moment == "committed":
+            thawing(log, 3)(job, step, "between")
+
+    def train(job):
+        def evaluating(*arguments, **options):
+            for step in steps(*arguments, **options):
+                yield step
+                if step.committed:
+                    weights = job.state["model"][0].weight
+                    if step.number == 5:
+                        freeze_once(job, "before a sum")
+                    total = job.sum(lambda row, weights=weights: weights[row].sum().item(), range(len(weights)))
+                    job.log("sum", error=abs(total - weights.sum().item()))
+
+        steps, job.steps = job.steps, evaluating
+        return loaded.trainer(lambda: loaded.streamed(num_workers=1), disturb)(job)
+
+    log = tmp_path / "events"
+    result = elastic.run(train, workers=3, events=log, **OPTIONS)
+    assert len(events_of(result, "worker back")) >= 2 and events_of(result, "step")[-1]["workers"] == 3
+    assert max(fields["error"] for fields in logged(result, "sum")) < 1e-5
+    loaded.assert_as_plain(result, loaded.streamed())
+
+
 def test_compiling_evaluating_and_a_step_that_is_slow_for_all_are_left_alone(forked, monkeypatch):
+    set_patience(monkeypatch, 1)
     # On a loaded machine a process may really stand still for longer than the usual patience.
     monkeypatch.setattr("waypost.elastic.controller.lateness.LEAST_SILENT_SECONDS", 0.75)
 

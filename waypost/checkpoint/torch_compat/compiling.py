@@ -6,6 +6,7 @@ from traceback import walk_stack
 # A thread is in one of these only while it traces, compiles, tunes or builds, and not while compiled code runs.
 _COMPILERS = frozenset(
     {
+        "importlib._bootstrap",  # the compilers, and much else of torch, are imported at their first use
         "torch._dynamo.convert_frame",
         "torch._inductor.compile_fx",
         "torch._inductor.codecache",
