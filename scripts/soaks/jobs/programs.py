@@ -15,7 +15,7 @@ from scripts.soaks.loading import ones
 from tests.elastic import training
 from tests.elastic.pipeline import model as staged
 
-_SAVE_EVERY = 10
+_SAVE_EVERY, _EVALUATE_EVERY = 10, 3
 _REST_SECONDS = 0.04
 # Too much for a socket's buffer, so that faults cut transfers midway, and enough to show if copies of it are kept.
 _BALLAST_BYTES = 1 << 20
@@ -40,6 +40,8 @@ class Program:
 
 
 class Loop(Program):
+    """It trains on a stream, and a sharded evaluation scales its loss, so the weights show any slip in either."""
+
     def build(self, job):
         return _build()
 
@@ -48,14 +50,18 @@ class Loop(Program):
 
     def __call__(self, job):
         (model, optimizer, scheduler), (inputs, targets) = self.build(job), training.data()
-        job.track(model=model, optimizer=optimizer, scheduler=scheduler, ballast=_ballast())
+        job.track(model=model, optimizer=optimizer, scheduler=scheduler, ballast=_ballast(), held_out=0.0)
         batches = _loader()
-        for step in job.steps(self.steps, samples=training.SAMPLES, global_batch=14, microbatch=4):
+
+        def loss_of(indices):
+            return nn.functional.mse_loss(model(inputs[indices]), targets[indices])
+
+        for step in job.steps(self.steps, data=_stream(), microbatch=4):
             with step:
                 one = next(batches)
                 optimizer.zero_grad()
                 for indices in step.microbatches():
-                    nn.functional.mse_loss(model(inputs[indices]), targets[indices]).backward()
+                    (loss_of(indices) / (1 + job.state["held_out"])).backward()
                     step.record(enough=self.is_enough(), job=self.number)
                 step.commit()
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -66,6 +72,8 @@ class Loop(Program):
                 journal.note(self.journal, job, step.number, {self.part(job): model}, optimizer)
                 if step.metrics["enough"]:
                     return
+                if not step.number % _EVALUATE_EVERY:
+                    job.state["held_out"] = job.sum(loss_of, torch.arange(40).split(8)).item() / 5
                 self.rest()
 
 
@@ -143,6 +151,12 @@ def _cycling(optimizer):
 
 def _loader():
     return ones(workers=1, epoch_length=25)
+
+
+def _stream():
+    """The indices of 96 samples, so that an epoch's last batch is short, and still large enough for BatchNorm."""
+    shards = waypost.Shards([*range(6)], lambda shard: range(shard, 96, 6))
+    return waypost.DataLoader(shards, global_batch=14, shuffle_buffer=12, num_workers=1, multiprocessing_context="fork")
 
 
 def _ballast():

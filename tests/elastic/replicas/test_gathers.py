@@ -79,6 +79,9 @@ def test_a_collective_must_name_its_group(forked):
             dist.all_reduce(tensor, group=job.mesh.get_group())
             dist.all_gather_object(ranks := [None] * 2, dist.get_rank(), group=job.mesh.get_group())
             assert (tensor.item(), ranks) == (2, [0, 1])
+            # As `generate` does, to end on all ranks of a replica together.
+            exec("dist.all_reduce(tensor)", {"__name__": "transformers.generation", "dist": dist, "tensor": tensor})
+            assert tensor.item() == 4
             return False
 
         dist.barrier()  # set-up is the replica's own business

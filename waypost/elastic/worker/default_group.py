@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 from waypost.checkpoint.torch_compat import default_group, process_groups
 from waypost.errors import UsageError
 
+# These talk to the ranks that share the model, as transformers does to end `generate` on all of them together.
+_MEAN_THE_REPLICA = "torch", "transformers", "waypost"
 _ADVICE = (
     "use job.sum() or job.gather() between steps, step.record() for a step's means, and job.rank and job.world_size; "
     "step.commit() reduces the gradients. A program that needs its own groups runs with mode='restart'"
@@ -26,10 +28,10 @@ def refuse_default_group() -> None:
 
 
 def refuse_replica_collectives(is_training: Callable[[], bool]) -> None:
-    """For sharded replicas, while `is_training()`. torch's own calls, and those that name a group, are left alone."""
+    """For sharded replicas, while `is_training()`. A call that names its group is left alone."""
 
     def check(use: default_group.Use) -> None:
-        if use.is_collective and use.caller.partition(".")[0] not in ("torch", "waypost") and is_training():
+        if use.is_collective and use.caller.partition(".")[0] not in _MEAN_THE_REPLICA and is_training():
             raise UsageError(
                 f"dist.{use.function}() with no group would reach only this worker's replica; pass "
                 f"group=job.mesh.get_group() if that is meant, or else {_ADVICE}"
