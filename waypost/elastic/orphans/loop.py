@@ -18,8 +18,9 @@ from waypost.checkpoint.torch_compat.optimizers import is_mid_step
 from waypost.data.loader import DataLoader
 from waypost.elastic.orphans.holder import Holder
 from waypost.elastic.orphans.trainer import Trainer
-from waypost.elastic.protocol.messages import COMMIT, RENDEZVOUS, Commit
+from waypost.elastic.protocol.messages import RENDEZVOUS, Commit
 from waypost.elastic.worker.base_loop import BaseLoop
+from waypost.elastic.worker.batches import LoadedBatches
 from waypost.elastic.worker.orphan_board import Offer
 from waypost.universal_format.storage import Storage, open_storage
 
@@ -30,7 +31,7 @@ _BODY_SECONDS = 20.0
 class LoopHolder(Holder):
     def __init__(self, loop: BaseLoop, trainer: Trainer) -> None:
         self._loop, self._client, self._trainer, self._began = loop, loop.client, trainer, monotonic()
-        self._is_held = self._is_chosen = False
+        self._is_held = self._is_chosen = self._is_rolled_back = False
 
     def storage(self) -> Storage | None:
         config = self._client.config
@@ -58,7 +59,7 @@ class LoopHolder(Holder):
 
     def adopt(self, commit: Commit) -> None:
         client, attempt, order = self._client, self._loop.standing().attempt, self._client.last_order
-        if not self._is_held or self._is_chosen or attempt is None or order is None or client.phase != COMMIT:
+        if not self._is_held or self._is_chosen or attempt is None or order is None or order == commit:
             return
         if (commit.generation, commit.step) == (order.generation, attempt.number) and client.revoked < order.generation:
             self._is_held = False
@@ -66,12 +67,13 @@ class LoopHolder(Holder):
             client.handle(commit)
 
     def save(self, step: int, parts: list[int], group: Any, term: int) -> None:
-        if not self._is_chosen:
-            self._is_chosen = True
+        self._is_chosen = True
+        if not self._is_rolled_back:
             # The GPU may be waiting for a peer that is held too. That leaves garbage only in what is rolled back.
             self._client.abort_nccl()
             if (attempt := self._loop.standing().attempt) is not None and attempt.entered:
                 attempt.roll_back()
+            self._is_rolled_back = True
         self._loop.save_parts(step, parts, group, term)
 
     def _settle(self) -> None:
@@ -98,13 +100,15 @@ class LoopHolder(Holder):
         loop, attempt, order = self._loop, self._loop.standing().attempt, self._client.last_order
         if attempt is None or loop.standing().was_left:
             is_waiting = self._trainer.awaits_controller or self._client.phase == RENDEZVOUS
+            is_waiting |= self._is_overdue and self._trainer.is_in(LoadedBatches.next_schedule)  # for a stalled stream
             return is_waiting and (attempt is None or not attempt.entered)
         if not attempt.entered:
             if self._trainer.is_in(type(loop).finish):
                 return self._trainer.awaits_controller
             return self._is_overdue and _is_up_to_date(loop, loop.number)
         if not attempt.committed:
-            return not (isinstance(order, Commit) and order.step == attempt.number)
+            # With the decision in its inbox it is about to go on, unless it is stuck loading the next batch.
+            return self._is_overdue or not (isinstance(order, Commit) and order.step == attempt.number)
         is_outside = not attempt.inside and not attempt.failed and loop.standing().is_applied
         return self._is_overdue and is_outside and _is_up_to_date(loop, loop.number + 1)
 

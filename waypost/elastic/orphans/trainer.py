@@ -73,6 +73,12 @@ class Trainer:
         return [] if innermost is None else [frame for frame, _ in traceback.walk_stack(innermost)]
 
     def _stand_still(self, *_: object) -> None:
-        if (request := self._request) is not None:
-            request.reached.set()
-            request.released.wait()
+        request, raised = self._request, None
+        while request is not None and not request.released.is_set():
+            try:
+                request.reached.set()
+                request.released.wait()
+            except BaseException as error:  # another signal's handler, such as torch's for a dead loader worker
+                raised = error
+        if raised is not None:
+            raise raised

@@ -1,37 +1,31 @@
 """A job whose driver is a process of its own, so that it can be killed. Its workers are forked, and have lifelines."""
 
 import contextlib
+import dataclasses
 import os
-import pickle
 import signal
 import threading
 import uuid
 
-import pytest
 from ray import cloudpickle
 
 import waypost
-from tests.elastic import forked
 from tests.elastic.clusters import eventually, stat_of
 from tests.elastic.jobs import PATIENCE, RunningJob
+from tests.elastic.orphans.processes import drive, run_worker
 from tests.ranks import _context
-from waypost import elastic
-from waypost.elastic import worker_main
-from waypost.elastic.driver import ray_adapter
-from waypost.elastic.driver.lifeline import tie_to_driver
 
 
 class KillableJob(RunningJob):
     """`nodes` are the workers' nodes, in turn."""
 
-    def __init__(self, train, folder, nodes=("node-a",), **options):
+    def __init__(self, train, folder, nodes=("node-a",), gpus_simulated=0, **options):
         self.name = uuid.uuid4().hex[:8]
         self.log, self.workers, self._nodes = folder / f"{self.name}.jsonl", {}, nodes
+        self._gpus = gpus_simulated
         options = {"name": self.name, "events": self.log, "heartbeat_timeout": PATIENCE, **options}
         self._orders, theirs = _context().Pipe()
-        self.driver = _context().Process(
-            target=_drive, args=(cloudpickle.dumps(train), options, {**os.environ}, theirs)
-        )
+        self.driver = _context().Process(target=drive, args=(cloudpickle.dumps(train), options, {**os.environ}, theirs))
         self.driver.start()
         theirs.close()
         self._launcher = threading.Thread(target=self._launch, daemon=True)
@@ -69,7 +63,8 @@ class KillableJob(RunningJob):
             while True:
                 config, number = self._orders.recv()
                 node = self._nodes[number % len(self._nodes)]
-                process = _context().Process(target=_work, args=(config, number, node, {**os.environ}))
+                config = dataclasses.replace(config, device=f"cuda:{number}") if self._gpus else config
+                process = _context().Process(target=run_worker, args=(config, number, node, {**os.environ}, self._gpus))
                 process.start()
                 self.workers[number] = process
 
@@ -77,28 +72,3 @@ class KillableJob(RunningJob):
 def saved_steps(root, **options):
     with waypost.open(root, **options) as checkpoint:
         return checkpoint.step
-
-
-class _Orders(forked.ForkedCluster):
-    """Has the test's process start the workers, as a raylet would. Only their lifelines end them."""
-
-    def launch(self, number, avoid):
-        self.pipe.send((self._assignment, number))
-
-    def kill(self, number):
-        pass
-
-
-def _drive(train, options, environment, pipe):
-    os.environ.update(environment)
-    _Orders(patch := pytest.MonkeyPatch()).pipe = pipe
-    patch.setattr(ray_adapter, "pickled", lambda _: train)
-    patch.setattr(ray_adapter, "metrics_url", lambda: None)
-    with contextlib.suppress(waypost.JobStoppedError):
-        elastic.run(pickle.loads, **options)
-
-
-def _work(config, number, node, environment):
-    work, tie = worker_main.work, tie_to_driver(config, number)
-    worker_main.work = lambda *arguments: work(*arguments, tie)
-    forked._main(config, number, node, environment, 0, _context().Pipe()[0])

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import waypost
-from tests.elastic import stuck
 from tests.elastic.clusters import REPOSITORY, assert_saved_undisturbed, eventually, family_of, stat_of
+from tests.elastic.orphans import stuck
 from tests.elastic.ray_head import WAYPOST, running_head
 from waypost import elastic
 
@@ -23,7 +23,7 @@ sys.exit(sum(actor["ActorClassName"].endswith("WaypostWorker") and actor["State"
 
 def command(folder, *options):
     options += ("--checkpoint", folder / "root", "--save-every", 3, "--deterministic", "--", folder)
-    return [*WAYPOST, "run", "tests.elastic.stuck:train", *map(str, options)]
+    return [*WAYPOST, "run", "tests.elastic.orphans.stuck:train", *map(str, options)]
 
 
 def sleeper(folder):
