@@ -61,6 +61,7 @@ def mixed(strategy, **options):
 STREAMS = {
     "json": lambda load: load("json"),
     "parquet": lambda load: load("parquet"),
+    "row groups": lambda load: load("parquet").reshard(),
     "generator": lambda load: datasets.IterableDataset.from_generator(generate, gen_kwargs={"firsts": [0, 100, 200]}),
     "map and filter": lambda load: load("json").map(lambda row: {"x": 1}).filter(lambda row: row["id"] % 3),
     "batched": lambda load: load("parquet").map(double, batched=True, batch_size=9, remove_columns="ids"),

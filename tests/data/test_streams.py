@@ -218,7 +218,8 @@ def test_packing_loses_and_repeats_no_token(lanes):
 
 
 def test_packing_keeps_labels_and_pads_the_last_row():
-    samples = [{"input_ids": torch.tensor([1, 2, 3]), "labels": [-100, 2, 3]}, np.array([4, 5], np.uint16), []]
+    padded = {"input_ids": torch.tensor([1, 2, 3, 9]), "labels": [-100, 2, 3, 9], "attention_mask": [1, 1, 1, 0]}
+    samples = [padded, np.array([4, 5], np.uint16), []]
     (batch,) = DataLoader(Shards([0], lambda _: samples), global_batch=2, shuffle=False, pack=4)
     assert {key: value.tolist() for key, value in batch.items()} == {
         "input_ids": [[1, 2, 3, 4], [5, 0, 0, 0]],

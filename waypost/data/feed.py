@@ -29,7 +29,7 @@ class Feed(ABC):
     def size(self) -> int:
         """Samples in the next global batch. If this epoch has none left, the next one begins."""
         while not (size := self.size_in_epoch()):
-            self.next_epoch()
+            self.begin_epoch(self.epoch + 1)
         self.current_global_batch = size
         return size
 
@@ -37,8 +37,8 @@ class Feed(ABC):
     def size_in_epoch(self) -> int:
         """Samples in the next global batch, or 0 at the end of the epoch."""
 
-    def next_epoch(self) -> None:
-        self.epoch, self.position = self.epoch + 1, 0
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self.position = epoch, 0
 
     @abstractmethod
     def load(self, spans: Sequence[range], *, ahead: bool = True) -> Iterator[Any]:

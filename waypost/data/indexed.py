@@ -102,8 +102,8 @@ class IndexedFeed(Feed):
         self._expected = (self.epoch, self.position, rank, world_size)
         return batch
 
-    def next_epoch(self) -> None:
-        super().next_epoch()
+    def begin_epoch(self, epoch: int) -> None:
+        super().begin_epoch(epoch)
         if self._expected is not None:
             self.close()
 

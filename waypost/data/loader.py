@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
-from waypost.data.feed import Feed, WorkerOptions
+from waypost.data.feed import Feed, WorkerOptions, share_of
 from waypost.data.indexed import IndexedFeed, SampleOrder
 from waypost.data.streams.exchange import gather_bytes
 from waypost.data.streams.feed import Ranks, StreamFeed, StreamOptions
@@ -202,7 +202,7 @@ class DataLoader:
         self._feed.load_state_dict(state)
 
     def _end_epoch(self) -> None:
-        self._feed.next_epoch()
+        self._feed.begin_epoch(self.epoch + 1)
         if not self._workers.persistent_workers:
             self._feed.close()
 
@@ -223,8 +223,25 @@ def feed_of(loader: DataLoader) -> Feed:
     return loader._feed
 
 
-def is_stream(loader: DataLoader) -> bool:
-    return isinstance(loader._feed, StreamFeed)
+def is_stream(loader: Any) -> bool:
+    """Whether this is a `waypost.DataLoader` of a stream."""
+    return isinstance(loader, DataLoader) and isinstance(loader._feed, StreamFeed)
+
+
+def stream_digest(loader: DataLoader) -> str:
+    """A short text that tells a loader's stream from others."""
+    return f"a stream with digest {loader._feed.identity()['stream']}"
+
+
+def world_of(loader: DataLoader) -> int:
+    return loader._ranks().world_size
+
+
+def stand_in(loader: DataLoader) -> Any:
+    """If this rank's share of the next batch is empty, a batch of that batch's first sample. Otherwise None."""
+    ranks = loader._ranks()
+    is_empty = not share_of(loader._feed.size(), ranks.rank, ranks.world_size)
+    return next(loader._feed.load([range(1)], ahead=False)) if is_empty else None
 
 
 def torch_loader_of(loader: DataLoader) -> torch.utils.data.DataLoader[Any]:
@@ -250,7 +267,7 @@ def has_batch_left(loader: DataLoader) -> bool:
 
 
 def end_epoch_if_read(loader: DataLoader) -> None:
-    if not has_batch_left(loader):
+    if loader.position and not has_batch_left(loader):
         loader._end_epoch()
 
 

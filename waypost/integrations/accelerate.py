@@ -25,7 +25,7 @@ from waypost.checkpoint.reports import RestoreReport, SaveHandle
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.torch_compat import deepspeed
-from waypost.data.loader import DataLoader
+from waypost.data.loader import DataLoader, is_stream
 from waypost.data.remainder import Resize
 from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import NotFoundError, UsageError, some_of
@@ -293,7 +293,8 @@ class _AcceleratorExtras:
     def __init__(self, accelerator: Any, loader: Any, schedules: PreparedSchedules) -> None:
         self._accelerator, self._schedules = accelerator, schedules
         # The position of waypost's own loader does not record how many steps an epoch takes.
-        self._steps = len(loader) / accelerator.gradient_accumulation_steps if isinstance(loader, DataLoader) else None
+        has_length = isinstance(loader, DataLoader) and not is_stream(loader)
+        self._steps = len(loader) / accelerator.gradient_accumulation_steps if has_length else None
         self._saved: dict[str, Any] = {}
         self._others = [base_loader_of(other) for other in accelerator._dataloaders if other is not loader]
         self.folders, self._stock_saves = FolderHistory("accelerator"), accelerator.save_iteration

@@ -95,6 +95,9 @@ class DeviceLoader:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self._loader) if self._device is None else (send_to_device(it, self._device) for it in self._loader)
 

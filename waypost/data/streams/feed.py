@@ -111,8 +111,8 @@ class StreamFeed(Feed):
             raise UsageError("DataLoader: the stream is empty")
         return 0 if self._options.drop_last and size < self.global_batch else size
 
-    def next_epoch(self) -> None:
-        super().next_epoch()
+    def begin_epoch(self, epoch: int) -> None:
+        super().begin_epoch(epoch)
         self._set_lanes([Lane()] * self.lanes)
         self._readers.move(self.epoch, self._lanes)
 

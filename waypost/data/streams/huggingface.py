@@ -7,6 +7,7 @@ Shuffling, mixing and slicing are done by our own stages. A step that is not kno
 
 import copy
 import os
+import re
 from collections.abc import Iterator
 from itertools import count, groupby
 from typing import Any
@@ -295,7 +296,8 @@ def _rows_of(table: Any) -> list[Any]:
 def _summary(value: Any) -> Any:
     """What tells shards apart and is the same in every process: names and numbers, but no addresses."""
     if isinstance(value, str | os.PathLike):
-        return str(os.fspath(value))
+        # A URL of the Hub names a commit, which changes with any file of the repository.
+        return re.sub(r"(hf://[^@]*)@[^/]*", r"\1", str(os.fspath(value)))
     if value is None or isinstance(value, int | float | range):
         return repr(value)
     if isinstance(value, np.generic):

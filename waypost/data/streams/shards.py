@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import torch.utils.data
 
 from waypost.checkpoint.state.statefuls import as_stateful
@@ -181,6 +182,8 @@ def _name_of(shard: Any) -> Any:
         return [_name_of(part) for part in shard]
     if isinstance(shard, dict):
         return {key: _name_of(part) for key, part in shard.items()}
+    if isinstance(shard, np.integer):
+        return int(shard)
     if isinstance(shard, range):
         return [shard.start, shard.stop, shard.step]
     return str(os.fspath(shard)) if isinstance(shard, os.PathLike | str) else shard

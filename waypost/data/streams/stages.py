@@ -297,7 +297,7 @@ class Packed(Stage):
 
 
 def _tokens_of(sample: Any) -> tuple[Any, Any]:
-    """A sample's tokens and labels, as arrays."""
+    """A sample's tokens and labels, as arrays, without its padding."""
     columns = sample if isinstance(sample, Mapping) else {"input_ids": sample}
     tokens = np.asarray(columns.get("input_ids"))
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
@@ -305,12 +305,14 @@ def _tokens_of(sample: Any) -> tuple[Any, Any]:
             "DataLoader: pack needs each sample to be a sequence of token ids, or a mapping that has one as "
             f"input_ids, not {sample!r:.100}; tokenise in the stream"
         )
-    labels = np.asarray(columns.get("labels", tokens))
+    labels = tokens if columns.get("labels") is None else np.asarray(columns["labels"])
     if labels.shape != tokens.shape or (labels.size and labels.dtype.kind not in "iu"):
         raise UsageError(
             f"DataLoader: pack needs an integer label for each of a sample's {len(tokens)} tokens, not "
             f"{columns['labels']!r:.100}; remove the labels to train on the tokens themselves"
         )
+    if columns.get("attention_mask") is not None and not (kept := np.asarray(columns["attention_mask"], bool)).all():
+        return tokens[kept], labels[kept]
     return tokens, labels
 
 

@@ -10,7 +10,16 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.data import replay
 from waypost.data.layout import Dealer, Layout, check_same_data
-from waypost.data.loader import DataLoader, batches_left, end_epoch_if_read, global_batch_of, torch_loader_of
+from waypost.data.loader import (
+    DataLoader,
+    batches_left,
+    end_epoch_if_read,
+    global_batch_of,
+    has_batch_left,
+    is_stream,
+    stream_digest,
+    torch_loader_of,
+)
 from waypost.data.position import Position
 from waypost.data.remainder import Remainder, share_generators
 from waypost.data.replay import LoaderState, RngSnapshot
@@ -20,6 +29,7 @@ from waypost.integrations.common import batch_size_of
 from waypost.integrations.fingerprint import fingerprint
 from waypost.integrations.lightning.packages import imported
 from waypost.integrations.lightning.resizing import FitSize
+from waypost.integrations.lightning.streams import without_reading_ahead
 from waypost.runtime.patching import replaced
 
 
@@ -51,6 +61,7 @@ class LoaderPosition:
 
     def build_loader(self, set_up: Callable[[], None]) -> None:
         """Build the loader as the saved run did, since `train_dataloader` may draw a split or look at the epoch."""
+        set_up = without_reading_ahead(self._trainer)(set_up)
         if self._must_rebuild:
             self._must_rebuild, self._rng_at["built"] = False, RngSnapshot.decoded(self._saved["moments"]["built"])
             self._rng_at["built"].restore()
@@ -153,6 +164,8 @@ class LoaderPosition:
             fetcher.iterator = iter(loop._combined_loader)
             fetcher.reset()
             fetcher.batches, fetcher.fetched = saved["ahead"], done + len(saved["ahead"])
+            if self.mid_epoch and is_stream(self._loader):
+                fetcher.done = not has_batch_left(self._loader)
             return
         if self._trainer.is_global_zero:
             replay.warn_of_hidden_state(self._loader, self._trainer.current_epoch)
@@ -205,6 +218,8 @@ class LoaderPosition:
 
     def count_by_loader(self) -> int:
         """Set the batch count by the position of waypost's loader, whose global batch may have changed."""
+        if is_stream(self._loader):
+            return self.count_from(min(self._done, self._loop.max_batches))
         return self.count_from(min(len(self._loader) - batches_left(self._loader), self._loop.max_batches))
 
     def _end_dropped_batches(self) -> None:
@@ -307,6 +322,8 @@ def loader_arguments(trainer: Any) -> dict[str, Argument]:
     """The dataset and batch size. Lightning makes the loader only after the data module has been restored."""
     if (loader := _compared_loader(trainer)) is None:
         return {}
+    if is_stream(loader):
+        return batch_arguments(trainer) | {TRAINING_DATA: Argument(stream_digest(loader))}
     if isinstance(loader, DataLoader):
         return batch_arguments(trainer) | {
             TRAINING_DATA: Argument(fingerprint(loader.dataset, torch_loader_of(loader)))

@@ -28,6 +28,7 @@ from waypost.integrations.stock.choice import FolderHistory, Found, announce
 from waypost.integrations.stock.folder import StockFolder
 from waypost.integrations.stock.loading import Wanted, check_whole, load_folder, set_generators
 from waypost.integrations.stock.order import EpochOrder, check_position
+from waypost.integrations.transformers.streams import StreamBatches
 from waypost.reshard.formats.stock.folder import ARGUMENTS_FILE, STATE_FILE
 from waypost.reshard.formats.stock.generators import TRAINER_KEYS, trainer_file
 from waypost.reshard.formats.stock.training import EXPORT_FILE, ExportRecord
@@ -135,6 +136,11 @@ class StockFolders:
 
     def _load(self, arguments: RunArguments, found: Found) -> RestoreReport:
         trainer, folder, loader = self._trainer, StockFolder(found.path), self._state["data"]
+        if isinstance(loader, StreamBatches):
+            raise MismatchError(
+                f"{found.path} has no position in a waypost.DataLoader's stream; go on with the dataset that it was "
+                "trained on, or load the model from it and begin a new run with resume_from_checkpoint=False"
+            )
         state, saved = _trainer_state(folder), _saved_arguments(folder)
         ranks, step = folder.trainer_ranks(saved), state["global_step"]
         keeps_position, generators = not self._wanted.skips("data"), {}

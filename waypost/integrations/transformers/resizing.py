@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from waypost.data.layout import STREAM
+from waypost.data.loader import is_stream
 from waypost.integrations.accelerate import unwrapped
 from waypost.integrations.arguments import RunArguments
 from waypost.integrations.global_batch import (
@@ -20,16 +21,24 @@ from waypost.integrations.resumable_loader import ResumableLoader
 from waypost.integrations.schedules import Schedule
 from waypost.integrations.sources import Resume
 from waypost.integrations.transformers.folders import stock_size
+from waypost.integrations.transformers.streams import StreamBatches
 from waypost.universal_format.storage import Url
 
 _SCHEDULE = "the schedule"
 
 
+def data_ranks(trainer: Any) -> int:
+    """How many ranks take different data."""
+    total = trainer.get_total_train_batch_size(trainer.args)
+    return int(total // trainer._train_batch_size // trainer.args.gradient_accumulation_steps)
+
+
 def keep_global_batch(trainer: Any, url: Url, options: Mapping[str, Any], resume: Resume) -> dict[str, Any]:
     """In an elastic job, change the arguments so that they make the run's global batch. Returns notes to save."""
-    args = trainer.args
+    if is_stream(trainer.train_dataset):
+        return {}
+    args, ranks = trainer.args, data_ranks(trainer)
     asked = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    ranks = trainer.get_total_train_batch_size(args) // trainer._train_batch_size // asked[1]
     # TRL's GRPO and RLOO generate for several batches at once.
     generated = getattr(args, "generation_batch_size", None) or 0
     if trainer.accelerator.split_batches:
@@ -59,9 +68,11 @@ class RunLength:
     the loader's `step_offset` from the count at which transformers expects that position.
     """
 
-    def __init__(self, trainer: Any, loader: ResumableLoader, *, keeps_position: bool) -> None:
+    def __init__(self, trainer: Any, loader: ResumableLoader | StreamBatches, *, keeps_position: bool) -> None:
         self._trainer, self._loader = trainer, loader
         self._schedule = Schedule(unwrapped(trainer.lr_scheduler))
+        if isinstance(loader, StreamBatches):
+            return
         loader.advice = "To begin the epoch anew, set ignore_data_skip=True"
         args, layout = trainer.args, loader.dealer.layout
         if layout.kind == STREAM and hasattr(args, "generation_batch_size"):
@@ -89,6 +100,6 @@ class RunLength:
             trainer._buffered_inputs = None if loader.batches % per_generation else []
         if by_epochs:
             trainer.state.max_steps += loader.step_offset
-        elif loader.step_offset and (steps := loader.dealer.layout.steps):
+        elif isinstance(loader, ResumableLoader) and loader.step_offset and (steps := loader.dealer.layout.steps):
             epochs = trainer.state.num_train_epochs = -((loader.step_offset - trainer.state.max_steps) // steps)
         return epochs

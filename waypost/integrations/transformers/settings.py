@@ -8,6 +8,7 @@ import transformers
 from accelerate.data_loader import DataLoaderAdapter, IterableDatasetShard
 from torch.utils.data import IterableDataset
 
+from waypost.data.loader import global_batch_of, is_stream, stream_digest
 from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments
 from waypost.integrations.fingerprint import fingerprint
 from waypost.integrations.resumable_loader import base_loader_of
@@ -42,6 +43,7 @@ def training_arguments(trainer: Any, loader: Any) -> dict[str, Argument]:
         **as_arguments(named("metric_for_best_model", "greater_is_better") if args.metric_for_best_model else {}),
         **custom_arguments("", named(*sorted(added))),
         **_model_arguments(trainer.accelerator.unwrap_model(trainer.model)),
+        **as_arguments({"global_batch": global_batch_of(loader)} if is_stream(loader) else {}, follows_ranks=True),
         TRAINING_DATA: _data_argument(loader, args.world_size),
     }
 
@@ -60,6 +62,8 @@ def _model_arguments(model: Any) -> dict[str, Argument]:
 
 
 def _data_argument(loader: Any, ranks: int) -> Argument:
+    if is_stream(loader):
+        return Argument(stream_digest(loader))
     base = base_loader_of(loader)
     dataset = base.dataset.dataset if isinstance(base.dataset, IterableDatasetShard) else base.dataset
     # Unless Accelerate shards an indexed dataset, the program may give each rank a dataset of its own.

@@ -12,11 +12,14 @@ import transformers
 from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.markers import RankIndependent
+from waypost.data.loader import DataLoader
 from waypost.data.replay import RngSnapshot
+from waypost.data.streams.shards import Shards
 from waypost.errors import MismatchError, UsageError, WaypostError
 from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, unwrapped
 from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, split_options
 from waypost.integrations.common import Preempted
+from waypost.integrations.global_batch import is_elastic
 from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.resumable_loader import batches_in_pass, check_world
 from waypost.integrations.transformers.best import load_best
@@ -25,9 +28,10 @@ from waypost.integrations.transformers.evaluation import EvaluationStops
 from waypost.integrations.transformers.folders import StockFolders
 from waypost.integrations.transformers.hooks import LoopHooks
 from waypost.integrations.transformers.hub import push_save, remove_pushed, root_left_out
-from waypost.integrations.transformers.resizing import RunLength, keep_global_batch
+from waypost.integrations.transformers.resizing import RunLength, data_ranks, keep_global_batch
 from waypost.integrations.transformers.settings import training_arguments
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress
+from waypost.integrations.transformers.streams import StreamBatches, without_weight
 from waypost.integrations.transformers.trl import reference_state, write_model_card
 from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
@@ -53,7 +57,7 @@ class Trainer(transformers.Trainer):
         checkpoint_options: The options of `waypost.Checkpointer`, and `skip`, `strict` and `cast` for its `restore`.
         snapshot_steps: Also take a snapshot in memory every so many steps.
         replay: On a resume, load the epoch's earlier batches again if the loader has workers. False skips by index.
-        **keywords: As in transformers.
+        **keywords: As in transformers. `train_dataset` may also be a `waypost.DataLoader` of a stream.
 
     Attributes:
         checkpointer: The `Checkpointer` of the newest `train()`, which closes it. None before the first.
@@ -97,6 +101,7 @@ class Trainer(transformers.Trainer):
         # The optimizer and scheduler outlive a `train()` that changes them, so their first arguments are kept.
         self._seen_optimizer: Any = None
         self._initial_arguments: dict[str, Argument] = {}
+        self._resumable: ResumableLoader | StreamBatches
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **keywords: Any) -> Any:
         """Train, from the root's newest checkpoint if there is one. After a preemption it raises `SystemExit(75)`.
@@ -151,6 +156,20 @@ class Trainer(transformers.Trainer):
             raise Preempted
         return self._inner_training_loop(batch_size, **keywords)
 
+    def get_train_dataloader(self) -> Any:
+        """Return `train_dataset` if it is a `waypost.DataLoader`, and otherwise the loader that transformers makes."""
+        if isinstance(self.train_dataset, Shards):
+            raise UsageError("give the Trainer train_dataset=waypost.DataLoader(shards, global_batch=...)")
+        return self.train_dataset if isinstance(self.train_dataset, DataLoader) else super().get_train_dataloader()
+
+    def training_step(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
+        """As in transformers. An empty share of a stream's batch runs on one sample, with no weight."""
+        data = getattr(self, "_resumable", None)
+        if not isinstance(data, StreamBatches) or (stand_in := data.stand_in_for(inputs)) is None:
+            return super().training_step(model, inputs, *others, **keywords)
+        with replaced(self, "compute_loss", partial(without_weight, self.compute_loss)):
+            return super().training_step(model, stand_in, *others, **keywords)
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._unprepared_loader = dataloader
         return super().set_initial_training_values(args, dataloader)
@@ -193,7 +212,14 @@ class Trainer(transformers.Trainer):
         args, optimizer = self.args, unwrapped(self.optimizer)
         if type(optimizer).__name__ == "LayerWiseDummyOptimizer":
             raise UsageError("layer-wise optimizers are not supported: they keep their state out of reach")
-        self._resumable = ResumableLoader(loader, accumulation=args.gradient_accumulation_steps, replay=self._replay)
+        accumulation = args.gradient_accumulation_steps
+        if not isinstance(loader, DataLoader):
+            self._resumable = ResumableLoader(loader, accumulation=accumulation, replay=self._replay)
+        elif is_elastic() and loader is not self.train_dataset:
+            # The accumulation has been fitted to the number of workers already, as for torch's loader.
+            raise UsageError("in an elastic job, give the Trainer its waypost.DataLoader as train_dataset")
+        else:
+            self._resumable = StreamBatches(loader, accumulation, data_ranks(self))
         self._keeps_position = not (args.ignore_data_skip or "data" in self._restore_options.get("skip", ()))
         self._progress = TrainerProgress(self, keeps_position=self._keeps_position)
         self._callback_states = CallbackStates(self)
@@ -238,7 +264,8 @@ class Trainer(transformers.Trainer):
             self._check_batch_size()
             raise
         self._check_batch_size()
-        check_world(self._resumable, report.world_size)
+        if isinstance(self._resumable, ResumableLoader):
+            check_world(self._resumable, report.world_size)
         if report.found and not self._progress.was_restored:
             raise MismatchError(f"the run cannot go on from {report.url} without the step and history under `trainer`")
         if not report.found:
@@ -290,7 +317,8 @@ class Trainer(transformers.Trainer):
         progress, resumes = self._progress, self._resumes_epoch
         epoch += self._epoch_shift
         if resumes:
-            steps_in_epoch = batches_in_pass(self._resumable) or steps_in_epoch
+            if isinstance(self._resumable, ResumableLoader):
+                steps_in_epoch = batches_in_pass(self._resumable) or steps_in_epoch
             self._reapply()
         self._restored_rng, self._resumes_epoch, self._steps_in_epoch = None, False, steps_in_epoch
         is_over = resumes and not progress.has_batches_left
