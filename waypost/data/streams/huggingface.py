@@ -83,7 +83,7 @@ def _stage(node: Any, tables: bool) -> Stage:
 
 
 def _kind(node: Any) -> str:
-    # Releases before 5 have subclasses of the two readers, which only reorder the shards.
+    # Older releases have subclasses of the two readers, which only reorder the shards.
     return type(node).__name__.removeprefix("ShuffledDataSources")
 
 
@@ -98,7 +98,9 @@ def _sliced(node: Any, tables: bool, takes: bool) -> Stage:
         source = _stage(node.ex_iterable, tables)
         return Sliced(source, 0, max(0, node.n)) if takes else Sliced(source, node.n, None)
     # Our shuffle would pick other samples than theirs, and a held-out set would leak into training.
-    if takes and node.n <= _MAX_SHUFFLED_TAKE:
+    # Older releases seed the shuffle anew when the whole stream is iterated, so a part of it cannot be replayed.
+    is_old = any(_kind(it) != type(it).__name__ for it in _nodes_under(node))
+    if takes and node.n <= _MAX_SHUFFLED_TAKE and not is_old:
         return _Replayed(node, tables)
     call = f".{'take' if takes else 'skip'}({node.n})"
     raise _refused(
