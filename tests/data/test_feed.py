@@ -1,9 +1,13 @@
 """A loader's feed, used as a loop does whose workers come, go and change their shares."""
 
+import functools
+import gc
 import itertools
+import multiprocessing
 import random
 
 import pytest
+import torch
 
 from tests.data.streaming import flat, loader_of, numbers, read_numbers, step_together, take
 from waypost import Shards
@@ -52,3 +56,19 @@ def test_a_step_that_is_done_again_gets_samples_that_collation_has_not_changed()
     stream = Shards([0], lambda _: ({"x": x} for x in range(9)))
     feed = feed_of(loader_of(stream, shuffle=False, collate_fn=lambda samples: [it.pop("x") for it in samples]))
     assert list(feed.load([range(2)])) == list(feed.load([range(2)])) == [[0, 1]]
+
+
+@pytest.mark.parametrize(("data", "options"), [(range(999), {}), (numbers(), {"lanes": 2})])
+def test_a_loader_in_a_reference_cycle_tells_its_workers_to_end(data, options, monkeypatch):
+    """Otherwise torch waits for each of them in vain, and then terminates it."""
+    before, terminated = set(multiprocessing.active_children()), []
+    cycle = [loader_of(data, num_workers=2, **options)]
+    take(cycle[0], 2)
+    workers = set(multiprocessing.active_children()) - before
+    for worker in workers:
+        monkeypatch.setattr(worker, "terminate", functools.partial(terminated.append, worker))
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 60)
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert ([worker.exitcode for worker in workers], terminated) == ([0, 0], [])

@@ -11,6 +11,7 @@ import numpy as np
 import torch.utils.data
 
 from waypost.checkpoint.state.generators import generators_kept
+from waypost.checkpoint.torch_compat.loaders import quick_to_end
 from waypost.data.collation import emptied, seed_generators
 from waypost.data.feed import MAX_EPOCHS, Feed, WorkerOptions, cut_to, share_of
 from waypost.errors import MismatchError
@@ -155,7 +156,7 @@ class IndexedFeed(Feed):
     def _fetch(self) -> Any:
         try:
             if self._iterator is None:
-                self._iterator = iter(self.loader)
+                self._iterator = quick_to_end(iter(self.loader))
             return next(self._iterator)
         except BaseException:
             self.close()

@@ -1,5 +1,6 @@
 """The iterators and workers of data loaders. `import waypost` imports this module, so it must not import torch."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -58,6 +59,16 @@ def datasets_with_workers(objects: Iterable[object]) -> Iterator[Any]:
         elif _BaseDataLoaderIter in kinds and vars(found).get("_num_workers"):
             # A loop over `DataLoader(...)` may keep no reference to the loader itself.
             yield vars(found).get("_dataset")
+
+
+def quick_to_end(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Return a loader's iterator, having made sure that its workers can be told to end when it is collected.
+
+    In a reference cycle, as after an exception, its queues would be closed first, and each worker would take 5 s.
+    """
+    queues = list(getattr(iterator, "_index_queues", ()))
+    weakref.finalize(iterator, queues.clear)
+    return iterator
 
 
 def has_persistent_iterator(loader: Any) -> bool:

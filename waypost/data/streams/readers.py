@@ -13,6 +13,7 @@ import torch
 import torch.utils.data
 
 from waypost.checkpoint.state.generators import generators_kept
+from waypost.checkpoint.torch_compat.loaders import quick_to_end
 from waypost.data.feed import WorkerOptions
 from waypost.data.streams.lanes import Lane
 from waypost.data.streams.stages import Cursor, Pass, Samples, Stage
@@ -132,7 +133,7 @@ class Readers:
         alone = dataclasses.replace(
             options, num_workers=1, pin_memory=False, persistent_workers=False, worker_init_fn=start
         )
-        self._workers[worker] = requests, iter(alone.loader(reader, requests))
+        self._workers[worker] = requests, quick_to_end(iter(alone.loader(reader, requests)))
 
     def _receive(self, worker: int) -> None:
         requests, answers = self._workers[worker]
