@@ -1,5 +1,8 @@
 """Every Python example of the manual runs as it stands there, and does what its page says."""
 
+import glob
+import itertools
+import json
 import os
 import signal
 import sys
@@ -243,6 +246,33 @@ def test_an_epoch_loop_evaluates_after_a_save_at_an_epochs_end(run):
     loader.load_state_dict(loader.state_dict() | {"epoch": 1, "position": 200})
     run(loader=loader, epochs=3, evaluate=lambda: evaluated.append(loader.epoch))
     assert evaluated == [2, 3]
+
+
+def corpus():
+    """Writes 300,000 tokens to two shards, and returns their tokenizer."""
+    os.mkdir("corpus")
+    for name in "ab":
+        with open(f"corpus/{name}.jsonl", "w") as file:
+            file.writelines(json.dumps({"text": name * 1000}) + "\n" for _ in range(150))
+    return lambda text: {"input_ids": [list(it.encode()) for it in text] if type(text) is list else list(text.encode())}
+
+
+@example("streams.md", 0)
+def test_a_stream_of_datasets_is_packed(run, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", "cache")
+    model = nn.Linear(1, 1)
+    model.forward = lambda input_ids, attention_mask, labels: SimpleNamespace(loss=attention_mask.sum())
+    found = run(
+        datasets=datasets, tokenizer=corpus(), model=model, optimizer=torch.optim.SGD(model.parameters()), total=3
+    )
+    assert (found.loader.position, found.loss) == (147, 300_000 - 128 * 2048)
+
+
+@example("streams.md", 1)
+def test_shards_are_packed(run):
+    loader = run(glob=glob, itertools=itertools, json=json, tokenizer=corpus()).loader
+    assert sum(batch["attention_mask"].sum() for batch in loader) == 300_000
 
 
 @example("levels.md", 1)
