@@ -12,9 +12,11 @@ metadata:
 spec:
   entrypoint: waypost run /app/elastic_loop.py:train --workers 2:8 --gpus 1 --checkpoint s3://my-bucket/runs/elastic
   # A lost worker costs no retry. If the head or the driver is lost, KubeRay runs the same command on a new cluster,
-  # and that resumes from the last checkpoint.
+  # and that resumes from the last checkpoint. It deletes the old cluster first, which may cut its last save short.
   backoffLimit: 5
   shutdownAfterJobFinishes: true
+  # Workers save by themselves when the driver is killed, as by `ray job stop`. This keeps their pods for that.
+  ttlSecondsAfterFinished: 600
   rayClusterSpec:
     rayVersion: "2.61.0" # the image's
     # Workers that waypost has asked for and that have no room are the demand which the autoscaler sees.
@@ -33,7 +35,8 @@ spec:
             - name: ray-head
               image: &image my-registry/my-training:1
               env:
-                # `ray job stop` sends SIGTERM, on which the job saves. By default SIGKILL follows after only 3 s.
+                # The seconds from SIGTERM to SIGKILL in `ray job stop`. A loop is saved even with the default of 3.
+                # With more, the job counts as stopped only once it is saved, and restart mode finishes its step.
                 - { name: RAY_JOB_STOP_WAIT_TIME_S, value: "300" }
               resources:
                 requests: { cpu: "1", memory: 4Gi }
