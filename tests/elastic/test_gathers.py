@@ -206,6 +206,13 @@ def test_calls_that_cannot_be_right_stop_the_job(forked, call, message):
         elastic.run(train, workers=2)
 
 
+def test_an_item_that_always_fails_ahead_of_a_step_costs_no_step(forked, tmp_path):
+    train = evaluating(lambda job, step, item: 1 / ((step, item) != (3, 40)), ahead=True)
+    with pytest.raises(waypost.JobError, match=r"ZeroDivisionError.*step 3 is saved"):
+        elastic.run(train, workers=2, checkpoint=tmp_path / "root")
+    assert len(waypost.load(tmp_path / "root")["losses"]) == 3
+
+
 def test_calls_that_are_refused_and_change_nothing(forked):
     def train(job):
         program, tensor = Program(job), torch.ones(1)

@@ -10,11 +10,11 @@ import torch.distributed as dist
 import waypost
 from tests.elastic.replicas.model import GLOBAL_BATCH, MICROBATCH, build, fsdp, tp, weights_of
 from tests.elastic.test_loop_misuse import refused
-from tests.elastic.training import SAMPLES, data, events_of, is_first, logged
+from tests.elastic.training import SAMPLES, data, events_of, is_first, logged, wait_until
 from waypost import elastic
 
 
-def evaluating(shard, disturb=lambda job, step, item: None, calls=lambda job: True):
+def evaluating(shard, disturb=lambda job, step, item: None, calls=lambda job: True, ahead=False):
     def train(job):
         model, (inputs, targets) = build(), data()
         shard(model, job.mesh)
@@ -26,12 +26,14 @@ def evaluating(shard, disturb=lambda job, step, item: None, calls=lambda job: Tr
             return (model(inputs[item : item + 10]) - targets[item : item + 10]).square().sum().item()
 
         for step in job.steps(4, samples=SAMPLES, global_batch=GLOBAL_BATCH, microbatch=MICROBATCH):
+            if ahead:
+                job.state["losses"].append(job.sum(loss_of, range(0, SAMPLES, 10)) / SAMPLES)
             with step:
                 for indices in step.microbatches():
                     (model(inputs[indices]) - targets[indices]).square().mean().backward()
                 step.commit()
                 optimizer.step()
-            if step.committed and calls(job):
+            if step.committed and not ahead and calls(job):
                 job.state["losses"].append(job.sum(loss_of, range(0, SAMPLES, 10)) / SAMPLES)
         job.log("losses", losses=job.state["losses"], last=job.gather(loss_of, range(0, SAMPLES, 10)))
         return weights_of(model)
@@ -57,6 +59,20 @@ def test_a_replica_that_breaks_in_an_evaluation_changes_nothing(forked, tmp_path
     model.load_state_dict({name: torch.from_numpy(array) for name, array in result.value.items()})
     truth = (model(inputs) - targets).square().mean().item()
     assert [expected["losses"][-1], sum(expected["last"]) / SAMPLES] == pytest.approx([truth] * 2, rel=1e-5)
+
+
+def test_an_evaluation_ahead_of_the_step_loses_none_even_if_every_replica_breaks(forked, tmp_path):
+    def disturb(job, step, item):
+        if step == 2 and job.rank in (0, 3) and is_first(tmp_path, job.rank):
+            wait_until(lambda: len([*tmp_path.glob("once *")]) == 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"replica_size": 2, "deterministic": True}
+    result = elastic.run(evaluating(fsdp, disturb, ahead=True), workers=4, **options)
+    assert [event["step"] for event in events_of(result, "step")] == [0, 1, 2, 3]
+    assert len(events_of(result, "worker lost")) == 2
+    calm = elastic.run(evaluating(fsdp, ahead=True), workers=2, **options)
+    assert logged(result, "losses")[0] == logged(calm, "losses")[0]
 
 
 def test_a_call_by_one_rank_of_a_replica_is_named(forked):
