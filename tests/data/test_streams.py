@@ -14,6 +14,7 @@ import waypost
 from tests.data.streaming import SIZES, all_numbers, check_resumes, flat, loader_of, numbers, read_numbers, take
 from tests.ranks import run_ranks
 from waypost import DataLoader, MismatchError, Shards, UsageError
+from waypost.data.loader import has_batch_left
 
 
 @pytest.mark.parametrize(("lanes", "global_batch"), [(1, 10), (4, 10), (12, 10), (5, 3), (3, 500)])
@@ -110,6 +111,18 @@ def test_ranks_that_are_set_by_hand_agree_without_talking():
     for _ in range(50):
         assert flat(take(loader, 1)[0] for loader in ranks) == take(control, 1)[0]
         assert [loader.state_dict() for loader in ranks] == [control.state_dict()] * 3
+
+
+def reload_on_one_rank(rank):
+    loader = loader_of(numbers(), lanes=2)
+    assert has_batch_left(loader)
+    if rank:
+        loader.load_state_dict(loader.state_dict())
+    return take(loader, 1)[0]
+
+
+def test_loading_the_present_position_keeps_the_ranks_in_step():
+    assert [flat(run_ranks(2, reload_on_one_rank))] == take(loader_of(numbers(), lanes=2), 1)
 
 
 def list_the_shards_in_another_order(rank):

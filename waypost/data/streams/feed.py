@@ -178,9 +178,12 @@ class StreamFeed(Feed):
             )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        before = self.state_dict()
         super().load_state_dict(state)
-        self._set_lanes(msgspec.json.decode(state["cursors"], type=list[Lane]))
-        self._readers.jump(self.epoch, self._lanes)
+        # A rank that forgot the next batch's layout would probe, and wait for others that do not.
+        if state != before:
+            self._set_lanes(msgspec.json.decode(state["cursors"], type=list[Lane]))
+            self._readers.jump(self.epoch, self._lanes)
 
     def _set_lanes(self, lanes: list[Lane]) -> None:
         self._lanes = lanes
@@ -241,7 +244,8 @@ class StreamFeed(Feed):
             return self._collate([pickle.loads(sample) for sample in samples])
 
     def _place(self) -> str:
-        place = (self._identity, self.global_batch, self.epoch, self.position)
+        is_probing = self._slots is None
+        place = (self._identity, self.global_batch, self.epoch, self.position, is_probing)
         return hashlib.blake2b(repr(place).encode(), digest_size=4).hexdigest()
 
     def _encode(self, lanes: dict[int, Lane]) -> bytes:

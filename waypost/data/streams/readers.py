@@ -1,5 +1,6 @@
 """Reading lanes ahead of the loop, in loader workers or in this process."""
 
+import atexit
 import dataclasses
 import functools
 import io
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.utils.data
@@ -20,6 +22,7 @@ from waypost.data.streams.stages import Cursor, Pass, Samples, Stage
 
 # A lane that this rank has not used for so many steps is closed. Until then, reading on is cheaper than reopening.
 _IDLE_STEPS = 8
+_in_this_process: WeakSet["Readers"] = WeakSet()
 
 
 class _Read(NamedTuple):
@@ -125,6 +128,7 @@ class Readers:
         requests = _Requests(self._windows, worker, max(1, options.num_workers), self._depth)
         reader = _Reader(self._stage)
         if not options.num_workers:
+            _in_this_process.add(self)
             self._workers[worker] = requests, map(reader.__getitem__, requests)
             return
         # A torch loader for each worker: a lane must stay with the process that has it open. Each such worker is also
@@ -181,6 +185,13 @@ class _Reader(torch.utils.data.Dataset[Any]):
                     self._open[read.window] = self._stage.read(read.run, read.cursor)
                 answer.append([(_pickled(sample), at) for sample, at in islice(self._open[read.window], read.size)])
         return answer
+
+
+@atexit.register
+def _close_open_shards() -> None:
+    """End the readers' generators while the modules that their clean-up needs still exist."""
+    for readers in list(_in_this_process):
+        readers.close()
 
 
 def _start_as(start: Callable[[int], None], worker: int, _: int) -> None:
