@@ -238,6 +238,8 @@ class LateWorkers:
         is_unsettled = generation is not None and generation.steps < _SETTLED_STEPS
         ranks = {worker: state.rank_of(worker) for worker in late}
         for worker, kind in late.items():
+            if worker.state is WorkerState.READY:  # it has left its generation, and only its partner has not
+                continue
             if doing.get(worker) != kind:
                 state.log_about(worker, "worker late", why="its replica is late", seconds=waited, stack="")
                 continue
