@@ -268,7 +268,8 @@ def _manager(task: Small, seat: Seat) -> Any:
     from torchft import Manager, ProcessGroupGloo
 
     return Manager(
-        pg=ProcessGroupGloo(timeout=timedelta(seconds=10)),
+        # A source waits in its reduce for as long as a newcomer heals.
+        pg=ProcessGroupGloo(timeout=timedelta(seconds=60 if isinstance(task, Huge) else 10)),
         load_state_dict=lambda state: _load(task, state),
         state_dict=lambda: _state_of(task, 0),
         min_replica_size=seat.replicas - 1,
