@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -78,10 +79,10 @@ def test_a_local_ray_keeps_to_itself_and_goes_with_its_driver(tmp_path):
         eventually(lambda: not any(map(stat_of, family)))
     assert second.output().count(f"restored step {saved} from ") == 1
     assert "raylet" not in second.output() and "Traceback" not in second.output()
-    assert second.events("started")[0]["metrics_url"] is None
-    # That is nothing to complain of. Ray 2.51 does after 30 s, and the driver's own line cannot be hidden.
+    assert (second.events("started")[0]["metrics_url"] is None) == (find_spec("opencensus") is None)
+    # To lack ray[default] is nothing to complain of. Ray 2.51 does after 30 s, and the driver's line cannot be hidden.
     from_the_drivers_ray = f" E {second.process.pid} "
-    assert all(from_the_drivers_ray in line for line in second.output().splitlines() if "metrics" in line)
+    assert all(from_the_drivers_ray in line for line in second.output().splitlines()[1:] if "metrics" in line)
 
 
 @pytest.mark.parametrize("part", ["gcs_server", "raylet"])
