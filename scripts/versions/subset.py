@@ -31,6 +31,8 @@ AREAS = {
     ],
     "Loop mode": [
         *_in("elastic/test_loop_faults", "kills_at_every_moment_lose_no_step"),
+        *_in("elastic/test_gathers", "calls_that_are_refused_and_change_nothing"),
+        *_in("elastic/replicas/test_gathers", "a_collective_must_name_its_group"),
         *_in("elastic/test_loop_state", "all_tracked_state_is_rolled_back_and_given_to_newcomers"),
         *_in("elastic/test_ray_driver", "a_local_ray_keeps_to_itself_and_goes_with_its_driver"),
     ],

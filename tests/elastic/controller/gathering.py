@@ -9,7 +9,7 @@ from collections import deque
 from msgspec import msgpack
 
 from tests.elastic.controller.chaos import ROUGH, plan_of
-from tests.elastic.controller.model_workers import LoopWorker
+from tests.elastic.controller.model_workers import Abort, LoopWorker
 from tests.elastic.controller.simulator import World, replay
 from waypost.elastic.protocol import gathers, messages
 from waypost.elastic.protocol.config import LOOP
@@ -84,7 +84,11 @@ def _joined(data):
 
 
 class GatheringWorker(Gathering, LoopWorker):
-    pass
+    def compute(self):
+        # After a loss in an evaluation the next step begins in a revoked generation, and takes no microbatch.
+        if self.revoked >= self.group.form.generation:
+            raise Abort
+        yield from super().compute()
 
 
 def gathering_plan(rng):
