@@ -13,7 +13,7 @@ from waypost import elastic
 STEPS = 17
 
 
-def test_a_frozen_or_stalled_shard_holds_up_only_its_own_replica(forked, tmp_path, monkeypatch):
+def test_a_frozen_or_stalled_shard_holds_up_only_its_own_replica(forked, tmp_path, monkeypatch, memory_left, capfd):
     # By step and moment, the rank that is struck. Ranks 0 and 1 are the replica that saves.
     faults = {(1, "forward"): 3, (4, "committed"): 1, (8, "between"): 0, (12, "backward"): 2}
 
@@ -35,10 +35,11 @@ def test_a_frozen_or_stalled_shard_holds_up_only_its_own_replica(forked, tmp_pat
     monkeypatch.setattr("waypost.elastic.controller.membership._FREE_BRIEF_STAYS", 100)
     log, root, options = tmp_path / "events", tmp_path / "root", OPTIONS | {"replica_size": 2}
     train = trainer(STEPS, disturb=disturb)
-    result = elastic.run(train, workers=4, events=log, checkpoint=root, save_every=3, **options)
+    result = elastic.run(train, workers=4, events=log, checkpoint=root, save_every=7, snapshot_every=2, **options)
     assert len(events_of(result, "worker late")) >= 2 * len(faults)
     assert len(logged(result, "built")) == 4 and events_of(result, "step")[-1]["workers"] == 4
     assert_none_was_lost(result)
-    assert not events_of(result, "save failed")
+    assert not events_of(result, "save failed") and "save failed" not in capfd.readouterr().err
+    assert not memory_left()
     assert_identical(result.value, expected := elastic.run(trainer(STEPS), workers=2, **options).value)
     assert_identical({name: tensor.numpy() for name, tensor in waypost.load(root)["model"].items()}, expected)

@@ -232,6 +232,12 @@ class Engine:
         # In a `finally` or an `except` this rank may be the only one to leave, and must not wait long for the others.
         self._close(None, deliberate=sys.exception() is None)
 
+    def hand_over(self, *, keeps_snapshots: bool) -> None:
+        """Close without committing the last snapshot, because the run goes on under another engine."""
+        self._session.has_committed_last = True
+        self._saver.drops_snapshots = not keeps_snapshots
+        self._close(None, deliberate=True)
+
     def abort(self, error: BaseException) -> None:
         """Close because of `error`. The other ranks are told of it, and snapshots stay in memory for the next start."""
         self._close(error, deliberate=not isinstance(error, SystemExit))

@@ -65,7 +65,7 @@ class Session:
     def __post_init__(self) -> None:
         self.process, self._preemptions = os.getpid(), 0
         self._releasing = threading.Lock()
-        self._released = self._has_committed_last = False
+        self._released = self.has_committed_last = False
         self._levels_logged: tuple[str, ...] = ()
         self.preemption = self._watch_for_preemption()
         at_exit.close_at_exit(self, self._wait_at_exit, lambda error: self.close(error, deliberate=False))
@@ -139,9 +139,9 @@ class Session:
     def _commit_last(self, deliberate: bool) -> bool:
         """Collective, once idle. Commit the run's newest state to the root. False if the grace time ran out first."""
         with self._releasing:
-            if self._has_committed_last:
+            if self.has_committed_last:
                 return True
-            self._has_committed_last = True
+            self.has_committed_last = True
             if not deliberate:
                 # The other ranks may have died, or may be far from their own end.
                 self.coordinator.hurry()

@@ -81,6 +81,8 @@ class Saver:
         # The step of what was restored or is left in memory, if the root lacks it.
         self.unsaved_step: int | None = None
         self._resumed_from_nodes = False
+        # Whether another engine has put a newer state in the root, so that no snapshot need outlive this one.
+        self.drops_snapshots = False
         # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
         self._inherited: UncommittedSave | None = None
 
@@ -224,7 +226,7 @@ class Saver:
             self.unsaved_step = unsaved.request.step or 0
         elif self._scheduler.has_committed:
             self.unsaved_step = None
-        is_needed = unsaved is not None or self._finalizer.in_doubt
+        is_needed = (unsaved is not None or self._finalizer.in_doubt) and not self.drops_snapshots
         self._scheduler.close(keep=is_needed or (is_cut_short and self._capturer.snapshots > 0))
         self._unchanged.close()
 

@@ -47,7 +47,7 @@ class DataParallelLoop(BaseLoop):
         self._replica.reserve.clear()
         while self._has_state and not self.is_released:
             self._await_orders(done=True)
-        self._checkpoints.close()
+        self._checkpoints.close(is_saved=self.is_released)
 
     def parts(self) -> tuple[dict[int, Version], int]:
         return {0: (self.number, 0)}, 1

@@ -81,7 +81,7 @@ class CheckpointClient:
                 message = f"the job has nothing to resume from, so give it a new root: {error}"
                 raise errors.StateError(message) from error
             self.start = engine.lineage.start
-        # Closing would first commit a snapshot that came from memory, so a replica's engine stays open as its writer.
+        # A replica's engine stays open, since it knows which snapshots its own will replace.
         if self._group is None:
             self.close()
         self.warn_if_order_changed(report.step, report.metrics, sample_order)
@@ -185,15 +185,21 @@ class CheckpointClient:
         if self._engine is not None:
             self._engine.fence()
 
-    def close(self, run: _Run = call) -> None:
-        """Wait until the pending saves have ended, and the controller has been told how."""
+    def close(self, run: _Run = call, *, is_saved: bool = False) -> None:
+        """Wait until the pending saves have ended, and the controller has been told how.
+
+        A replica's snapshots stay in memory, unless the root has the job's last step, which `is_saved` says.
+        """
         if (engine := self._engine) is None:
             return
         reporter, self._engine, self._reporter, self.is_writing = self._reporter, None, None, False
 
         def close() -> None:
             with suppress(errors.WaypostError):  # each save reports its own error
-                engine.close()
+                if self._group is None:
+                    engine.close()
+                else:
+                    engine.hand_over(keeps_snapshots=not is_saved)
             if reporter is not None:
                 reporter.join(_REPORT_SECONDS if run is call else None)
 
