@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from waypost.elastic.data_parallel.healing import heal
-from waypost.elastic.data_parallel.reserve import MemoryReserve, missing_slots
+from waypost.elastic.data_parallel.reserve import GradientPages, MemoryReserve, missing_slots
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
@@ -34,6 +34,7 @@ class DataParallelLoop(BaseLoop):
         # For the optimizers' state that a heal brings. It is let go once this worker has a state, however it got it.
         self._reserve = MemoryReserve()
         self._reserve.touch(missing_slots(self.tracked.optimizers))
+        self._gradient_pages = GradientPages(self.tracked.trainable)
         # The group of a hand-over, whose other members may still be reading what this worker has sent.
         self._lingering: AbortableGroup | None = None
         self._divergence, self._frozen_masks = DivergenceCheck(state), FrozenMasks(state)
@@ -145,6 +146,7 @@ class DataParallelLoop(BaseLoop):
         self._replica.group = AbortableGroup(client, form, ranks=ranks, name=name, all_to_all=self.deterministic)
         self._in_group = True
         client.enter(messages.HEAL)
+        self._gradient_pages.free()
         nbytes = heal(self.state, self._replica.group, sources, self._checkpoints, self._reserve)
         self.number, self._has_state = form.step, True
         self._compare, self._speeds = form.compare, {}

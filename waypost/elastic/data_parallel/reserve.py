@@ -13,6 +13,7 @@ import torch
 from waypost.checkpoint.state.statefuls import kind_of
 from waypost.checkpoint.torch_compat.tensors import local_of
 from waypost.elastic.worker.reduction import buckets_of
+from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.memory import headroom
 
 # Smaller tensors come from memory that the allocator has in use anyway.
@@ -31,10 +32,7 @@ class MemoryReserve:
         self._busy: list[tuple[Callable[[], bool], torch.Tensor]] = []
 
     def touch(self, sizes: Iterable[int]) -> None:
-        """Add blocks of these sizes, unless memory is short: the sizes are only a forecast."""
-        wanted = [nbytes for nbytes in sizes if nbytes >= _MIN_BYTES]
-        if wanted and ((room := headroom()) is None or sum(wanted) < room[0] // 2):
-            self.add(torch.zeros(nbytes, dtype=torch.uint8, device="cpu") for nbytes in wanted)
+        self.add(_touched(sizes))
 
     def add(self, tensors: Iterable[torch.Tensor]) -> None:
         """Take over the memory of tensors that nothing will write to any more."""
@@ -57,6 +55,30 @@ class MemoryReserve:
     def clear(self) -> None:
         self._blocks.clear()
         self._busy.clear()
+
+
+class GradientPages:
+    """As much memory as the first backward pass will allocate, held until just before it.
+
+    A virtual machine's host takes back the pages that its guest has left free, and is slow to give them again. The
+    pages that were freed last are handed out first, and are still there.
+    """
+
+    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._held = _touched(local_of(p).nbytes for p in parameters if p.is_cpu and p.requires_grad)
+
+    def free(self) -> None:
+        """In the background, since unmapping them takes a tenth as long as a heal."""
+        if self._held:
+            start_daemon("waypost-free", self._held.clear)
+
+
+def _touched(sizes: Iterable[int]) -> list[torch.Tensor]:
+    """Blocks of these sizes, or none if memory is short: the sizes are only a forecast."""
+    wanted = [nbytes for nbytes in sizes if nbytes >= _MIN_BYTES]
+    if wanted and (room := headroom()) is not None and sum(wanted) > room[0] // 2:
+        return []
+    return [torch.zeros(nbytes, dtype=torch.uint8, device="cpu") for nbytes in wanted]
 
 
 def _is_a_block(tensor: torch.Tensor) -> bool:
