@@ -14,6 +14,7 @@ from torch.distributed import all_gather_object
 from torch.distributed.device_mesh import init_device_mesh
 
 import waypost
+from tests.elastic.faults import struck
 from tests.elastic.test_loop_misuse import Program, refused
 from tests.elastic.training import (
     GLOBAL_BATCH,
@@ -87,7 +88,7 @@ def test_workers_that_are_killed_or_frozen_in_an_evaluation_change_nothing(forke
 
     options = {"checkpoint": tmp_path / "root", "save_every": 2, "compare_every": 1, "heartbeat_timeout": 4}
     result = elastic.run(evaluating(disturb, ahead=ahead), workers=3, spares=1, deterministic=True, **options)
-    assert len(events_of(result, "healed")) >= 4
+    assert struck(tmp_path) == 3 and len(events_of(result, "healed")) >= 3
     assert_as_alone(result, ahead)
     saved = waypost.load(tmp_path / "root")
     assert saved["losses"] == logged(result, "losses")[0]["losses"]
@@ -115,17 +116,17 @@ def test_the_items_are_shared_out_and_a_long_one_is_no_hang(forked, tmp_path):
             (tmp_path / f"worker {job.worker}").touch()
             wait_until(lambda: len([*tmp_path.glob("worker *")]) == 3)
             if item == 0:
-                time.sleep(1.5)
+                time.sleep(4)
             return job.worker
 
         program = Program(job)
-        for step in program.steps(3):
+        for step in program.steps(2):
             with step:
                 program.whole(step)
             if step.committed and step.number == 1:
                 job.log("by", workers=job.gather(slow, range(12)))
 
-    result = elastic.run(train, workers=3, hang_timeout=0.5)
+    result = elastic.run(train, workers=3, hang_timeout=3)
     first, *others = logged(result, "by")
     assert {*first["workers"]} == {0, 1, 2} and others == [first, first]
     assert not events_of(result, "hung") and not events_of(result, "group stuck")

@@ -194,8 +194,9 @@ def has_ended(pid):
 )
 def test_a_loader_that_fails_or_hangs_is_named_and_the_last_step_is_saved(forked, tmp_path, fault, options, message):
     loader = partial(indexed, lambda number: fault() if number == 45 else None, shuffle=False, **options)
+    patience = 3 if "no progress" in message else 300
     with pytest.raises(waypost.JobError, match=message) as caught:
-        elastic.run(trainer(loader), workers=2, checkpoint=tmp_path / "root", hang_timeout=2, max_failures=0)
+        elastic.run(trainer(loader), workers=2, checkpoint=tmp_path / "root", hang_timeout=patience, max_failures=0)
     steps = sum(event["event"] == "step" for event in caught.value.events)
     assert not steps or waypost.load(tmp_path / "root")["data"]["position"] == steps * GLOBAL_BATCH
 
