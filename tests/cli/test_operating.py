@@ -11,9 +11,12 @@ import waypost
 from tests.cli.calling import failure, invoke, report, rows
 from tests.elastic import conftest, programs
 from tests.elastic.clusters import assert_saved_undisturbed
+from tests.elastic.controller.scripted import Script
 from tests.elastic.jobs import PATIENCE
 from tests.elastic.modes import each_mode, endless, job_of
 from tests.elastic.training import wait_until
+from waypost import elastic
+from waypost.elastic.protocol import messages
 from waypost.errors import JobStoppedError
 
 forked, start, waypost_home = conftest.forked, conftest.start, conftest.waypost_home
@@ -187,3 +190,34 @@ def test_in_restart_mode_the_steps_at_risk_are_those_that_a_loss_then_costs(fork
         os.kill(job.pid_of(1), signal.SIGKILL)
     job.result()
     assert job.events("rolled back")[0]["to"] == 7 - 2
+
+
+def test_a_program_without_a_checkpointer_is_not_interrupted_to_save_and_its_loss_is_unknown(forked, start):
+    job = start(lambda job: time.sleep(PATIENCE), mode="restart")
+    job.wait_for("formed")
+    assert "nothing is saved" in failure("save", "--timeout", 0.5)
+    assert any(row.startswith("if all died unknown") for row in rows(invoke("status")))
+    assert len(job.events("formed")) == 1
+    invoke("stop")
+
+
+def test_status_counts_on_no_silent_node_and_on_nothing_that_is_not_finite():
+    job = Script(3, mode="restart", program_saves=True)
+    job.say(0, messages.Restored(1, 4, "memory", root_step=2))
+    for step, healthy in ((6, True), (7, False)):
+        job.say(0, messages.Beat(messages.STEP, step, step=step))
+        job.say(0, messages.Note("snapshot", {"step": step, "levels": ["memory", "peer"], "healthy": healthy}))
+    assert job.controller.status()["durable_step"] == 2
+    job.say(0, messages.Saved(7, facts={"healthy": False}))
+    job.silent.add(1)
+    job.wait(3)
+    shown = job.controller.status()
+    assert (shown["state"], shown["last_step_age_seconds"], shown["steps_lost_if_all_die"]) == ("stalled", 3, 5)
+    assert shown["steps_lost_if_node_dies"] == {"n0": 5, "n1": 1, "n2": 5}
+
+
+def test_a_programs_own_root_in_rays_copy_of_the_working_directory_is_refused(forked, tmp_path):
+    root = tmp_path / "runtime_resources" / "working_dir_files" / "_ray_pkg_0" / "run"
+    with pytest.raises(waypost.JobError, match="is in Ray's copy of the working directory"):
+        elastic.run(lambda job: waypost.Checkpointer(root, {"step": 0}).save(1).wait(), mode="restart")
+    assert not root.exists()
