@@ -77,13 +77,15 @@ class ShardedReferee(Referee):
     def __init__(self, world):
         super().__init__(world)
         self.size, self.replicas, self.assembled = self.policy.replica_size, {}, 0
-        self.loose = set()
+        self.loose, self.ready = set(), set()
 
     def hears(self, event):
         super().hears(event)
         match event:
             case Heard(number, messages.Ready(replica=0)):
                 self.loose.add(number)
+            case Heard(number, messages.Ready()):
+                self.ready.add(number)
 
     def sees(self, action):
         match action:
@@ -118,6 +120,7 @@ class ShardedReferee(Referee):
 
     def _formed(self, form):
         super()._formed(form)
+        self.ready -= {*form.members}
         for first in range(0, len(form.members), self.size):
             assert form.members[first : first + self.size] in self.replicas.values(), "a member's replica is not whole"
         assert len({rank % self.size for rank in form.sources}) == self.size, "a shard has no source"
@@ -131,14 +134,15 @@ class ShardedReferee(Referee):
         if kind == "restored":  # what the others have kept no longer counts, even if it is of the same step
             self.odd = self.launched - self._with_partners({fields["worker"]})
         super()._logged(kind, fields)
+        self.late -= self.ready  # a late worker's partner may have come out already
 
     def _ended(self, end):
+        can_save = not self.plan.set_up_fails  # or no replica can be had for the last save
         if "on only some ranks" in end.error:
             assert self.plan.lone_call_step is not None, "a sound program is accused"
-            assert (
-                not self.policy.saves or not self._holders() or self.plan.root_is_down or self.has_saved(self.steps())
-            )
-        elif not (self.plan.set_up_fails and end.error):  # no replica can be had for the last save
+            if can_save and self.policy.saves and self._holders() and not self.plan.root_is_down:
+                assert self.has_saved(self.steps()), "it gave up at a step that is not durable"
+        elif can_save or not end.error:
             super()._ended(end)
 
 

@@ -120,6 +120,18 @@ def test_survivors_that_are_too_few_for_a_replica_save_their_snapshot():
     assert job.end.stopped and "step 3 is saved" in job.end.error
 
 
+def test_the_snapshot_is_saved_even_if_the_set_up_no_longer_works():
+    job = ShardedScript("aa", 2, saves=True, max_failures=0)
+    job.step(3)
+    job.unsaved |= {0: 3, 1: 3}
+    job.deaf |= {0, 1}
+    while job.orders(Assemble)[-1][1].purpose != messages.SAVE_ONLY and job.end is None:
+        job.say(0, messages.Failed("OSError: the data is gone", ""))
+        job.tell(*(Heard(number, messages.Ready(3, unsaved=3)) for number in (0, 1)))
+    job.say(0, messages.Saved(3))
+    assert "the data is gone" in job.end.error and "step 3 is saved" in job.end.error
+
+
 def test_a_lone_replica_that_must_leave_gets_a_whole_one_to_hand_over_to():
     job = ShardedScript("ab", 2)
     job.step(2)

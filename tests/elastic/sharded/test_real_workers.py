@@ -15,6 +15,8 @@ from tests.elastic.replicas.model import fsdp, trainer
 from tests.elastic.training import assert_identical, events_of, is_first, logged, wait_until
 from waypost import elastic
 from waypost.elastic.protocol.messages import AskDrain, AskSave, AskScale, AskStop
+from waypost.elastic.report.entries import entry_of
+from waypost.elastic.report.timeline import Timeline
 
 STEPS = 9
 OPTIONS = {"replica_size": 2, "deterministic": True, "max_failures": 0, "balance": False}
@@ -212,3 +214,17 @@ def test_a_job_on_ray_outlives_the_node_of_its_first_replica(start, tmp_path):
 def test_options_that_do_not_fit_whole_replicas_are_refused(forked, options, words):
     with pytest.raises(waypost.UsageError, match=words):
         elastic.run(lambda job: None, **{"replica_size": 2, **options})
+
+
+def test_a_worker_outlives_its_error_in_the_job_and_in_its_report(forked, tmp_path):
+    def disturb(job, step, moment):
+        if (job.rank, step.number, moment) == (1, 3, "forward") and is_first(tmp_path, "error"):
+            raise OSError("a read has failed")
+
+    result = elastic.run(trainer(STEPS, fsdp, disturb), workers=2, **OPTIONS | {"max_failures": 2})
+    assert len(events_of(result, "worker started")) == 2 and len(events_of(result, "replica formed")) == 2
+    assert_lost_nothing(result)
+    timeline = Timeline("loss")
+    for event in result.events:
+        timeline.add(entry_of(event))
+    assert len(timeline.lanes) == 2

@@ -40,6 +40,9 @@ class Rescue:
     def gather(self, can_train: bool) -> bool:
         """Put the workers that the job needs into a replica. False while the loose ones must be kept for that."""
         state, replicas = self._state, self._replicas
+        # No replica gets through the function's set-up any more, but saving a snapshot needs none.
+        if self.is_hopeless and not self.is_under_way and self._save_snapshot():
+            return False
         # A survivor may have been cut off halfway through an update, so it counts only once it has come out.
         holders = [worker for worker in state.holders() if worker.state is not WorkerState.DISBANDING]
         if not (missing := replicas.missing(holders)):
