@@ -103,3 +103,13 @@ def test_what_was_said_before_a_death_comes_first(server, start):
     events = heard_until(server, Lost(7, "its process has ended"))
     said = [event.message for event in events[:-1] if isinstance(event.message, Note)]
     assert said == [Note("last words", {"text": "x" * 1000})] * 20
+
+
+@pytest.mark.parametrize("mode", ["loop", "restart"])
+def test_a_running_worker_that_is_dropped_is_killed_and_gets_no_chance_to_save(server, start, mode):
+    worker = start(mode)
+    # Otherwise it might first exit by itself, for the end of its other connection.
+    channel = server._channels.pop(7)
+    server.drop(7)
+    assert worker.wait(120) == -signal.SIGKILL
+    server._channels[7] = channel

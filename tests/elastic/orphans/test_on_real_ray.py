@@ -6,9 +6,18 @@ import subprocess
 import sys
 
 import pytest
+import ray
 
 import waypost
-from tests.elastic.clusters import REPOSITORY, assert_saved_undisturbed, eventually, family_of, stat_of
+from tests.elastic.clusters import (
+    REPOSITORY,
+    add_node,
+    assert_saved_undisturbed,
+    eventually,
+    family_of,
+    running_cluster,
+    stat_of,
+)
 from tests.elastic.orphans import stuck
 from tests.elastic.ray_head import WAYPOST, running_head
 from waypost import elastic
@@ -64,3 +73,19 @@ def test_a_local_ray_is_refused_where_ray_job_stop_would_kill_its_workers(tmp_pa
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     with pytest.raises(waypost.UsageError, match="would kill a local Ray's workers"):
         elastic.run(lambda job: None, address="local", checkpoint=tmp_path)
+
+
+def test_a_worker_that_is_placed_after_its_drivers_death_ends(tmp_path):
+    with running_cluster() as cluster:
+        ray.init(cluster.address, logging_level="ERROR")
+
+        def states():
+            return [actor["State"] for actor in ray._private.state.actors().values()]
+
+        with subprocess.Popen(command(tmp_path, "--address", cluster.address), cwd=REPOSITORY) as driver:
+            try:
+                eventually(lambda: states() == ["PENDING_CREATION"])
+            finally:
+                driver.kill()
+        add_node(cluster)
+        eventually(lambda: states() == ["DEAD"])
