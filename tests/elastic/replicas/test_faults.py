@@ -192,3 +192,17 @@ def test_a_lost_nodes_shard_comes_from_its_peers_memory(forked, start, tmp_path)
     assert restored["step"] == 5 and not restored["bytes_by_level"].get("root")
     assert steps_of(result) == [*range(STEPS)]
     assert_identical(result.value, undisturbed())
+
+
+def test_a_replica_that_is_left_alone_takes_a_snapshot_before_its_first_step(forked, tmp_path):
+    def disturb(job, step, moment):
+        if job.world_size == 2 and job.rank == 1 and is_first(tmp_path, "second"):
+            wait_until(lambda: '"snapshot"' in log.read_text())
+            os.kill(os.getpid(), signal.SIGKILL)
+        kill(job, step, moment)
+
+    kill, log = killing(tmp_path, (5, "backward", [2, 3])), tmp_path / "events"
+    options = {"checkpoint": tmp_path / "root", "save_every": 100, "events": log, **OPTIONS}
+    result = elastic.run(trainer(STEPS, fsdp, disturb, dropout=0.2), workers=(2, 4), **options)
+    assert steps_of(result) == [*range(STEPS)]
+    assert_identical(result.value, undisturbed())

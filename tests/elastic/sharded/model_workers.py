@@ -298,6 +298,8 @@ class ShardWorker(ModelWorker):
         self.holds, self.compare = True, form.compare
         assert len(self.history) == form.step
         self.send(messages.Joined(form.generation, nbytes))
+        if form.snapshot_term:
+            self.world.root.take_snapshot(self, form.snapshot_term)
         if form.purpose != messages.TRAIN:
             self.leave_group()
 

@@ -265,6 +265,7 @@ class Form(_Message, frozen=True):
     save: Save | None = None  # only for a pipeline, which then saves before anything else
     position: MemberPosition = MemberPosition()
     replica_size: int = 0  # with sharded replicas, a member's rank is its replica's index times this, plus its shard
+    snapshot_term: int = 0  # if not 0, a sharded replica that is now alone begins with a snapshot, under this term
 
 
 class Revoke(_Message, frozen=True):

@@ -149,7 +149,7 @@ class ShardedLoop(DataParallelLoop):
         is_alone = self._replica.group.size == 1
         super()._after_commit(decision)
         if is_first and decision.snapshot and not decision.save:
-            self._snapshot(decision.term, is_alone)
+            self._snapshot(decision.term, waits=is_alone)
 
     def _next_order(self, done: bool) -> messages.ToWorker:
         self._call.check()
@@ -158,6 +158,11 @@ class ShardedLoop(DataParallelLoop):
     def _restore(self, order: messages.RestoreState) -> None:
         self._kept, self._has_state = None, False
         super()._restore(order)
+
+    def _join(self, form: messages.Form) -> None:
+        super()._join(form)
+        if self._in_group and form.snapshot_term:
+            self._snapshot(form.snapshot_term, waits=False)
 
     def _connect(self, form: messages.Form) -> None:
         if form.position.rank // form.replica_size not in form.sources:
@@ -182,7 +187,8 @@ class ShardedLoop(DataParallelLoop):
         is_new, self._term = order.term != self._term, order.term
         super()._save(messages.Save(order.step, is_new, order.term))
 
-    def _snapshot(self, term: int, is_alone: bool) -> None:
+    def _snapshot(self, term: int, *, waits: bool) -> None:
+        """With `waits` it is never skipped, and the next vote waits for it."""
         checkpoints = self._checkpoints
         if term != self._term and checkpoints.is_writing:
             checkpoints.close()
@@ -190,14 +196,14 @@ class ShardedLoop(DataParallelLoop):
         try:
             checkpoints.open(self.state)
             checkpoints.begin_writing(term)
-            handle = checkpoints.snapshot(self.number, self._saved_metrics(), block=is_alone)
+            handle = checkpoints.snapshot(self.number, self._saved_metrics(), block=waits)
         except (StateError, UsageError):
             raise
         except WaypostError as error:
             self._call.check()
             self.warn("snapshot failed", f"the snapshot of step {self.number} failed: {error}")
         else:
-            self._call.pending_snapshot = handle if is_alone else None
+            self._call.pending_snapshot = handle if waits else None
 
     def _use_kept(self) -> None:
         if self._kept is not None:

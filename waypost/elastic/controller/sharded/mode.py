@@ -23,6 +23,7 @@ _UNSAVED_SECONDS = 5.0
 
 class ShardedMode(DataParallelMode):
     retries_in_process = True
+    _committer: ShardedCommitter
 
     def __init__(self, components: Components, pool: ReplicaPool) -> None:
         super().__init__(components)
@@ -238,7 +239,9 @@ class ShardedMode(DataParallelMode):
         workers = workers_of(members)
         holders = Counter(worker.shard for worker in workers if state.is_holder(worker))
         compare = bool(state.policy.compare_every) and any(1 < count < len(members) for count in holders.values())
-        self._rendezvous.form(workers, purpose, compare=compare, replica_size=size)
+        is_alone = purpose == messages.TRAIN and len(members) == 1
+        term = self._committer.protect_lone(workers[0]) if is_alone else 0
+        self._rendezvous.form(workers, purpose, compare=compare, replica_size=size, snapshot_term=term)
 
     def _is_finishing(self, ready: list[Replica]) -> bool:
         """Once workers have left the loop: save the last step, release their replicas, and end when those return."""
