@@ -159,6 +159,34 @@ def test_another_stream_is_refused_on_resume(files):
         loader_of(in_memory(1), loader_of(in_memory(0)).state_dict())
 
 
+def test_a_file_that_has_lost_a_line_before_the_position_is_refused(tmp_path):
+    def shuffled(rows):
+        (path := tmp_path / "all.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        stream = datasets.load_dataset("json", data_files=str(path), streaming=True, cache_dir=str(tmp_path))
+        return stream["train"].map(lambda row: row).shuffle(seed=0, buffer_size=100)
+
+    take(loader := loader_of(shuffled(rows(0, 300))), 12)
+    with pytest.raises(MismatchError, match="other samples"):
+        take(loader_of(shuffled(rows(1, 299)), loader.state_dict()), 1)
+
+
+def test_an_untested_release_is_taken_only_if_it_reads_as_the_loader_does(monkeypatch):
+    monkeypatch.setattr(datasets, "__version__", "99.0.0.dev0")
+    assert flat(loader_of(in_memory(), shuffle=False)) == rows(0, 90)
+    iterate = datasets.IterableDataset.__iter__
+    monkeypatch.setattr(datasets.IterableDataset, "__iter__", lambda self: reversed(list(iterate(self))))
+    with pytest.raises(UsageError, match="cannot resume the streams of datasets 99"):
+        loader_of(in_memory())
+
+
+def with_its_own_iter(stream):
+    class Some(datasets.IterableDataset):
+        def __iter__(self):
+            return (row for row in super().__iter__() if row["ids"])
+
+    return Some(stream._ex_iterable)
+
+
 def split_by_node(stream):
     from datasets.distributed import split_dataset_by_node
 
@@ -178,6 +206,7 @@ def split_by_node(stream):
             "cannot be resumed",
         ),
         (lambda it: datasets.IterableDatasetDict(train=it), "one split"),
+        (with_its_own_iter, "__iter__ of its own"),
         (split_by_node, "pass the whole stream"),
     ],
 )

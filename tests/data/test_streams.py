@@ -1,4 +1,3 @@
-import collections
 import itertools
 import json
 import multiprocessing
@@ -309,14 +308,26 @@ def test_a_position_in_another_stream_is_refused(stream, change, message):
         loader_of(stream, loader.state_dict(), **change)
 
 
-def test_a_shard_that_has_shrunk_is_refused():
-    sizes = collections.Counter(a=500)
-    stream = Shards(["a"], lambda name: iter(range(sizes[name])))
-    loader = loader_of(stream, shuffle=False)
-    take(loader, 20)
-    for sizes["a"] in (100, 205):
-        with pytest.raises(MismatchError, match="fewer samples"):
-            take(loader_of(stream, loader.state_dict(), shuffle=False), 1)
+@pytest.mark.parametrize("options", [{"shuffle": False}, {"shuffle_buffer": 300}])
+@pytest.mark.parametrize("seeks", [False, True])
+def test_a_shard_that_has_changed_before_the_position_is_refused(options, seeks):
+    lines = [f"line {number}" for number in range(500)]
+    stream = Shards(["a"], (lambda name, start: iter(lines[start:])) if seeks else (lambda name: iter(lines)))
+    loader, before = loader_of(stream, **options), list(lines)
+    read = flat(take(loader, 16))
+    for lines[:] in (before[:100], before[:165], before[1:], ["new", *before], before[::-1]):
+        with pytest.raises(MismatchError, match="other samples"):
+            take(loader_of(stream, loader.state_dict(), **options), 1)
+    # Such as a line that could not be parsed.
+    lines[:] = before[:400] + before[401:]
+    assert sorted(read + flat(loader_of(stream, loader.state_dict(), **options))) == sorted(lines)
+
+
+def test_a_reader_that_takes_start_for_lines_and_drops_some_repeats_nothing():
+    def read(name, start):
+        return (line for line in range(start, 300) if line % 7)
+
+    assert check_resumes(Shards(["a"], read), shuffle=False) == [list(read("a", 0))] * 2
 
 
 class Plain(torch.utils.data.IterableDataset):

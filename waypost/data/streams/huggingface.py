@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from waypost.data.streams.shards import seeded_chunks
+from waypost.checkpoint.state.generators import generators_kept
+from waypost.data.streams.chunks import START, chunk_start, read_chunks
 from waypost.data.streams.stages import (
     CHUNK,
     Chunked,
@@ -32,6 +33,8 @@ from waypost.data.streams.stages import (
 )
 from waypost.errors import UsageError
 
+# The oldest and the newest release.
+_TESTED = (3, 6), (5, 2)
 _MAPS = ("MappedExamplesIterable", "FilteredExamplesIterable")
 _FORMATS, _REBATCHES = "FormattedExamplesIterable", "RebatchedArrowExamplesIterable"
 _SHUFFLES = "BufferShuffledExamplesIterable"
@@ -44,11 +47,47 @@ _DRAWS = 1000
 
 
 def stage_of(stream: Any) -> Stage:
+    import datasets
+
+    if not _TESTED[0] <= tuple(map(int, datasets.__version__.split(".")[:2])) <= _TESTED[1]:
+        _try_release(datasets)
+    if not type(stream).__iter__.__module__.startswith("datasets."):
+        raise _refused("has an __iter__ of its own", "do that work in map and filter, or in waypost.Shards")
+    return _whole_stage(stream)
+
+
+def _try_release(datasets: Any) -> None:
+    """Refuse an untested release unless our stages give what it gives, for a small stream with every usual step."""
+    cause = None
+    try:
+        plain = datasets.Dataset.from_dict({"n": list(range(40))}).to_iterable_dataset(num_shards=3)
+        mapped = plain.map(lambda rows: {"n": rows["n"][::-1]}, batched=True, batch_size=7)
+        counted = plain.filter(lambda row: row["n"] % 3).map(lambda row, at: {"n": at - row["n"]}, with_indices=True)
+        mixed = datasets.interleave_datasets([mapped.skip(5), counted], [0.5, 0.5], seed=0)
+        stream = datasets.concatenate_datasets([mixed, plain.take(9)])
+        run = Pass(seed=0, epoch=0, shuffles=False, reorders=False, lanes=1, part=0, parts=1)
+        with generators_kept():
+            streams = stream, plain.shuffle(seed=0, buffer_size=8).take(9)
+            if all([row for row, _ in _whole_stage(it).read(run, None)] == list(it) for it in streams):
+                return
+    except Exception as error:
+        cause = error
+    oldest, newest = (".".join(map(str, it)) for it in _TESTED)
+    raise UsageError(
+        f"DataLoader cannot resume the streams of datasets {datasets.__version__}; install a release from {oldest} to "
+        f"{newest}, or read the files with waypost.Shards"
+    ) from cause
+
+
+def _whole_stage(stream: Any) -> Stage:
     from datasets.iterable_dataset import FormattedExamplesIterable
 
     if stream._distributed:
         raise _refused("is split by split_dataset_by_node", "pass the whole stream, which the loader shares out")
     node, formatting = stream._ex_iterable, stream._formatting
+    if shuffling := getattr(stream, "_shuffling", None):
+        # Older releases do this part of `shuffle` only when the stream is iterated. It decides what `take` picks.
+        node = node.shuffle_data_sources(copy.deepcopy(shuffling.generator))
     if formatting and formatting.is_table:
         raise _refused(f"gives {formatting.format_type} tables", 'end it with .with_format(None) or "torch"')
     if formatting or (stream.features and node.features != stream.features):
@@ -98,9 +137,7 @@ def _sliced(node: Any, tables: bool, takes: bool) -> Stage:
         source = _stage(node.ex_iterable, tables)
         return Sliced(source, 0, max(0, node.n)) if takes else Sliced(source, node.n, None)
     # Our shuffle would pick other samples than theirs, and a held-out set would leak into training.
-    # Older releases seed the shuffle anew when the whole stream is iterated, so a part of it cannot be replayed.
-    is_old = any(_kind(it) != type(it).__name__ for it in _nodes_under(node))
-    if takes and node.n <= _MAX_SHUFFLED_TAKE and not is_old:
+    if takes and node.n <= _MAX_SHUFFLED_TAKE:
         return _Replayed(node, tables)
     call = f".{'take' if takes else 'skip'}({node.n})"
     raise _refused(
@@ -148,7 +185,7 @@ def _seed_of(node: Any, call: str) -> int:
 
 
 class _Files(Source):
-    """A stream's first step. A cursor in a shard is a piece, such as a Parquet row group, and a count of samples."""
+    """A stream's first step. A cursor in a shard is a piece, such as a Parquet row group, and a place in that."""
 
     def __init__(self, node: Any, tables: bool) -> None:
         self._node, self._tables, self.shards = node, tables, node.num_shards
@@ -159,33 +196,34 @@ class _Files(Source):
         return self.shards, _summary(lists or self._node.kwargs)
 
     def read_shard(self, run: Pass, shard: int, cursor: Cursor) -> Samples:
-        first, done = cursor or (0, 0)
+        first, place = cursor or (0, START)
         node = self._node
         # Not `shard_data_sources`, which in older releases reorders the shards first, and takes time for each shard.
         kwargs = {key: [it[shard]] if isinstance(it, list) and it else it for key, it in node.kwargs.items()}
-        if node.iter_arrow is None:
-            examples = (example for _, example in node.generate_examples_fn(**kwargs))
-            for chunk in seeded_chunks(run, shard, examples, 0, done):
-                yield from ((example, (0, number)) for number, example in chunk)
-            return
         pieces = self._pieces(kwargs)
         if cursor and first >= len(pieces):
             raise changed_data()
         for number, piece in enumerate(pieces[first:], first):
-            seen = 0
-            for _, table in node.generate_tables_fn(**piece):
-                for start in range(max(0, done - seen), len(table), CHUNK):
-                    part = table.slice(start, CHUNK)
-                    for at, row in enumerate(_rows_of(part) if self._tables else part.to_pylist(), seen + start + 1):
-                        yield row, (number, at)
-                seen += len(table)
-            if seen < done:
-                raise changed_data()
-            done = 0
+            samples: Iterator[Any]
+            if node.iter_arrow is None:
+                start, samples = 0, (example for _, example in node.generate_examples_fn(**piece))
+            else:
+                start, samples = chunk_start(place), self._rows(piece, chunk_start(place))
+            for chunk in read_chunks(run, shard, samples, start, place):
+                yield from ((sample, (number, after)) for sample, after in chunk)
+            place = START
+
+    def _rows(self, piece: dict[str, Any], start: int) -> Iterator[Any]:
+        for _, table in self._node.generate_tables_fn(**piece):
+            for at in range(start, len(table), CHUNK):
+                part = table.slice(at, CHUNK)
+                yield from _rows_of(part) if self._tables else part.to_pylist()
+            start = max(0, start - len(table))
 
     def _pieces(self, kwargs: dict[str, Any]) -> list[dict[str, Any]]:
         """The arguments for each part of a shard that can be read by itself."""
-        if not getattr(self._node, "generate_more_kwargs_fn", None):
+        # After a shuffle, release 4.8 has a random generator in this function's place.
+        if self._node.iter_arrow is None or not callable(getattr(self._node, "generate_more_kwargs_fn", None)):
             return [kwargs]
         from datasets.utils.sharding import _number_of_shards_in_gen_kwargs, _split_gen_kwargs
 
@@ -212,8 +250,8 @@ class _Replayed(Source):
     def read_shard(self, run: Pass, shard: int, cursor: Cursor) -> Samples:
         node = copy.deepcopy(self._node)
         node._init_state_dict()
-        for chunk in seeded_chunks(run, shard, _results_of(node, self._tables), 0, cursor or 0):
-            yield from ((sample, number) for number, sample in chunk)
+        for chunk in read_chunks(run, shard, _results_of(node, self._tables), 0, cursor or START):
+            yield from chunk
 
 
 class _Mapped(Chunked):

@@ -5,16 +5,17 @@ import copy
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from itertools import count, islice
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch.utils.data
 
 from waypost.checkpoint.state.statefuls import as_stateful
-from waypost.data.streams.stages import CHUNK, Cursor, Pass, Samples, Source, changed_data
-from waypost.errors import UsageError
+from waypost.data.streams.chunks import START, chunk_start, read_chunks
+from waypost.data.streams.stages import Cursor, Pass, Samples, Source
+from waypost.errors import MismatchError, UsageError
 
 
 class Shards:
@@ -57,7 +58,7 @@ class Shards:
 
 
 class ShardSource(Source):
-    """Reads `Shards`. A cursor in a shard is a count of samples, and the reader's state a little before that."""
+    """Reads `Shards`. A cursor in a shard is a place, and the reader's state where that place's chunk began."""
 
     def __init__(self, stream: Shards) -> None:
         self._stream, self.shards = stream, len(stream.shards)
@@ -68,8 +69,20 @@ class ShardSource(Source):
         return [_name_of(shard) for shard in self._stream.shards]
 
     def read_shard(self, run: Pass, shard: int, cursor: Cursor) -> Samples:
-        done, state = cursor or (0, None)
-        start = done - done % CHUNK
+        place, state = cursor or (START, None)
+        samples = self._read_from(run, shard, place, chunk_start(place), state)
+        try:
+            first = list(islice(samples, 1))
+        except MismatchError:
+            if not chunk_start(place):
+                raise
+            # The reader may have gone to the wrong place, as one does that takes `start` for lines and drops some.
+            first, samples = [], self._read_from(run, shard, place, 0, None)
+        yield from first
+        yield from samples
+
+    def _read_from(self, run: Pass, shard: int, place: Sequence[int], start: int, state: str | None) -> Samples:
+        """The samples after `place`. If the reader can seek, it begins at sample `start`, where it had `state`."""
         opened = self._open(run, shard, start)
         stateful = None
         if self._takes_start:
@@ -84,11 +97,9 @@ class ShardSource(Source):
             samples = iter(opened)
         else:
             samples, start = iter(opened), 0
-        for chunk in seeded_chunks(run, shard, samples, start, done):
-            after = _state_text(stateful) if stateful is not None else None
-            for number, sample in chunk:
-                yield sample, (number, state if number % CHUNK else after)
-            state = after
+        for chunk in read_chunks(run, shard, samples, start, place):
+            yield from ((sample, (after, state)) for sample, after in chunk)
+            state = _state_text(stateful) if stateful is not None else None
 
     def _open(self, run: Pass, shard: int, start: int) -> Any:
         run.seed_noise("open", shard)
@@ -140,21 +151,6 @@ class StatefulSource(ShardSource):
         if callable(getattr(stream, "set_epoch", None)):
             stream.set_epoch(run.epoch)
         return stream
-
-
-def seeded_chunks(run: Pass, shard: int, samples: Iterator[Any], start: int, done: int) -> Iterator[Any]:
-    """Yield lists of (count, sample) for what follows the first `done` of a shard. `samples` begins at `start`.
-
-    Each chunk is read at once under a seed of its own, so a reader's random draws are the same after a resume.
-    """
-    for first in count(start, CHUNK):
-        run.seed_noise("read", shard, first)
-        chunk = list(enumerate(islice(samples, CHUNK), first + 1))
-        if len(chunk) < CHUNK and first + len(chunk) < done:
-            raise changed_data()
-        yield chunk[max(0, done - first) :]
-        if len(chunk) < CHUNK:
-            return
 
 
 def is_datasets_stream(value: Any) -> bool:

@@ -6,11 +6,13 @@ holds data. A stage that works on several samples at once notes where they began
 
 import dataclasses
 import hashlib
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -100,15 +102,18 @@ class Chunked(Stage):
         """What becomes of `samples`, the first of which is number `index` of the source."""
 
     def read(self, run: Pass, cursor: Cursor) -> Samples:
-        before, index, done = cursor or (None, 0, 0)
+        before, index, done, expected = cursor or (None, 0, 0, 0)
         source, size = self.source.read(run, before), self.chunk_size(run)
         while chunk := list(islice(source, size)):
-            results, after = self.apply(run, [sample for sample, _ in chunk], index), chunk[-1][1]
-            if done and done >= len(results):
+            after, stop = chunk[-1][1], index + len(chunk)
+            results = self.apply(run, [sample for sample, _ in chunk], index)
+            # Shows whether a resume has read the same run again.
+            checksum = zlib.crc32(msgspec.json.encode((after, len(results))))
+            if done and checksum != expected:
                 break
             for number, result in enumerate(results[done:], done + 1):
-                yield result, (before, index, number) if number < len(results) else (after, index + len(chunk), 0)
-            before, index, done = after, index + len(chunk), 0
+                yield result, (before, index, number, checksum) if number < len(results) else (after, stop, 0, 0)
+            before, index, done = after, stop, 0
         if done:
             raise changed_data()
 
@@ -318,6 +323,6 @@ def _tokens_of(sample: Any) -> tuple[Any, Any]:
 
 def changed_data() -> MismatchError:
     return MismatchError(
-        "the stream has fewer samples at this position than it had before, so its files or functions have changed, or "
+        "the stream has other samples at this position than it had before, so its files or functions have changed, or "
         "it does not give the same samples each time; restore them, or leave the loader out of the restore"
     )
