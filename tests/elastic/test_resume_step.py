@@ -9,9 +9,11 @@ import torch
 import waypost
 from tests.cli.calling import report
 from tests.elastic.clusters import undisturbed
+from tests.elastic.jobs import PATIENCE
 from tests.elastic.modes import each_mode, job_of
 from tests.elastic.training import assert_identical, events_of, is_first, trainer, wait_until
 from waypost import elastic
+from waypost.elastic.worker.orphan_board import Board, Round
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
@@ -32,6 +34,13 @@ def test_the_run_goes_back_once_and_keeps_what_follows(forked, tmp_path, mode):
 
     run(2)
     straight = run(4)
+
+    def misspelt(job):
+        raise ModuleNotFoundError("No module named 'troch'")
+
+    with pytest.raises(waypost.JobError, match="troch"):
+        elastic.run(misspelt, checkpoint=tmp_path / "root", resume_step=2, **job_of(mode, 4)[1])
+    assert current(tmp_path / "root")[-1] == 4
     again = run(4, resume_step=2)
     assert steps_of(again) == [2, 3] and "abandons step(s) 4" in events_of(again, "resuming")[0]["message"]
     torch.testing.assert_close(again.value, straight.value, atol=0, rtol=0)
@@ -103,3 +112,19 @@ def test_a_job_never_goes_on_from_another_step_than_the_chosen(forked, root, res
     for _ in range(2):
         with pytest.raises(waypost.JobError, match=f"it was to resume from step 2, {why}"):
             elastic.run(train, mode="restart", checkpoint=root, resume_step=2)
+        assert current(root) == [1, 2, 3]
+
+
+def test_the_rollback_waits_for_the_save_of_a_dead_drivers_workers(forked, start, root, caplog):
+    board = Board(open_storage(root), "0" * 32)
+    board.post_round(1, Round(leader=0, reached=4, silence=PATIENCE))
+    with waypost.Checkpointer(root, {"weight": torch.ones(4)}) as orphan:
+        orphan.restore()
+        orphan.claim()
+        job = start(lambda job: 1 / 0, checkpoint=root, resume_step=1)
+        wait_until(lambda: "waiting for the last job" in caplog.text)
+        orphan.save(4).wait()
+    board.remove()
+    with pytest.raises(waypost.JobError, match="division by zero"):
+        job.result()
+    assert current(root)[-1] == 4

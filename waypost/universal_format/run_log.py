@@ -169,6 +169,16 @@ class EpochWriter(LogWriter):
                 return history
         raise self.fenced()
 
+    def take_back_branch(self) -> bool:
+        """Leave the run as this writer found it. False if anyone has claimed the root or committed to it since."""
+        run, before = read_run(self._storage), {found.folder: found for found in self.found.checkpoints}
+        if not self._may_commit(run) or any(found.folder not in before for found in run.checkpoints):
+            return False
+        checkpoints = [replace(found, abandoned=before[found.folder].abandoned) for found in run.checkpoints]
+        return self._append(
+            run, replace(self._next_record(run), checkpoints=checkpoints, branches=self._claim.branches)
+        )
+
     def _may_commit(self, run: RunListing) -> bool:
         """Whether the last slot is ours. An unreadable slot that we did not take may be a rival's claim."""
         if not run.slot:

@@ -183,7 +183,7 @@ def run(
     with ExitStack() as stack:
         commands = stack.enter_context(closing(Commands(name)))
         stack.enter_context(environment(runtime_env.store_variables(env)))
-        rollback = resuming.Rollback(resume_step, root, options)
+        rollback = stack.enter_context(closing(resuming.Rollback(resume_step, root, options)))
         policy = rollback.held_to(policy)
         folder = stack.enter_context(registry.claimed(name))
         log = stack.enter_context(closing(EventLog(log_path or folder / EVENTS_FILE, env)))
@@ -212,7 +212,7 @@ def run(
         started |= {"root": logged_root(root), "deterministic": deterministic, "pid": os.getpid()}
         started |= {"replica_size": replica_size}
         log.write("started", started | {"metrics_url": ray_adapter.metrics_url()})
-        if warning := rollback.carry_out(job.job):
+        if warning := rollback.carry_out(job):
             log.write("resuming", {"step": 0}, warning)
         ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
         commands.control(controller := Controller(policy, 0.0))
