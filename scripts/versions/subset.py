@@ -52,7 +52,13 @@ AREAS = {
         *_in("elastic/pipeline/test_training", "losses_gradients_and_weights_are_those_of_one_process"),
         *_in("elastic/pipeline/test_recovery", "a_live_replica_loses_no_step_under_any_policy"),
     ],
+    "Streams": [
+        *_in("data/test_streams", "global_batches_equal_one_process_through_changes_of_world_size_and_workers"),
+        *_in("data/test_streams", "a_rank_that_reads_alone_is_told_what_to_do"),
+    ],
     "Adapters": [
+        *_in("integrations/test_streams", "lightning_goes_on_from_a_save_amid_or_at_the_end_of_an_epoch[3]"),
+        *_in("integrations/test_streams", "the_trainer_reaches_the_plain_loops_weights[2-lives1]"),
         *_in("integrations/test_accelerate", "a_killed_run_ends_as_one_never_stopped"),
         *_in("integrations/test_transformers_trainer", "a_killed_run_ends_as_one_never_stopped"),
         *_in("integrations/test_lightning", "a_killed_fit_ends_with_the_same_weights"),

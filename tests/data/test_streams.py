@@ -1,8 +1,11 @@
+import datetime
 import itertools
 import json
 import multiprocessing
 import os
+import queue
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -134,6 +137,35 @@ def test_ranks_with_different_shards_are_refused():
     run_ranks(2, list_the_shards_in_another_order)
 
 
+def prefetch_beside_collectives(rank):
+    batches, sums = queue.Queue(2), []
+    loader = loader_of(numbers(), lanes=4)
+    threading.Thread(target=lambda: [batches.put(batch) for batch in [*loader, None]], daemon=True).start()
+    for _ in range(100):
+        dist.all_reduce(torch.ones(3))
+    while (batch := batches.get()) is not None:
+        dist.all_reduce(total := torch.tensor(sum(batch)))
+        sums.append(total.item())
+    return sums
+
+
+def test_a_thread_may_prefetch_while_the_trainer_uses_the_group():
+    assert run_ranks(2, prefetch_beside_collectives) == [list(map(sum, loader_of(numbers(), lanes=4)))] * 2
+
+
+def read_on_one_rank(rank):
+    group = dist.new_group()
+    if rank == 0:
+        group.set_timeout(datetime.timedelta(seconds=0.2))
+        with pytest.raises(waypost.DeadlineError, match=r"no word from rank 1 .* rank=0, world_size=1"):
+            take(loader_of(numbers(), lanes=2, group=group), 1)
+    dist.barrier()
+
+
+def test_a_rank_that_reads_alone_is_told_what_to_do():
+    run_ranks(2, read_on_one_rank)
+
+
 class Counted:
     """One long shard, which can seek in each of the ways that a reader may."""
 
@@ -262,6 +294,13 @@ def test_workers_share_the_lanes_and_end_with_the_epoch(context):
     assert samples == flat(loader_of(numbers(), lanes=4))
     assert len(set(pids) - {os.getpid()}) == 2
     assert set(multiprocessing.active_children()) <= before
+
+
+def test_workers_that_would_have_no_lane_are_pointed_out(caplog):
+    loader_of(numbers(), num_workers=2, lanes=2)
+    assert not caplog.messages
+    loader_of(numbers(), num_workers=2)
+    assert "at most 1 of num_workers=2" in caplog.text
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])

@@ -88,6 +88,9 @@ class Launcher(Observer):
         # The world sizes at which the program may be called.
         self.world_sizes: tuple[int, ...] = ()
 
+    def meeting(self, group: Any) -> None:
+        """Called before this rank waits, outside a collective, for all ranks of a process group."""
+
 
 @dataclass
 class Hooks:

@@ -12,7 +12,7 @@ import torch.utils.data
 
 from waypost.data.feed import Feed, WorkerOptions, share_of
 from waypost.data.indexed import IndexedFeed, SampleOrder
-from waypost.data.streams.exchange import gather_bytes
+from waypost.data.streams.exchange import Exchange
 from waypost.data.streams.feed import Ranks, StreamFeed, StreamOptions
 from waypost.data.streams.shards import is_indexable
 from waypost.errors import UsageError
@@ -97,7 +97,7 @@ class DataLoader:
         if collate_fn is not None and not callable(collate_fn):
             raise UsageError(f"DataLoader: collate_fn must be callable, not {collate_fn!r}")
         self._given_rank_and_size = _given_rank_and_size(rank, world_size, group)
-        self._group = group
+        self._group, self._exchange = group, Exchange()
         self._workers = WorkerOptions(
             num_workers=_checked_int("num_workers", num_workers, 0),
             pin_memory=pin_memory,
@@ -214,7 +214,7 @@ class DataLoader:
             return Ranks(0, 1, None)
         size = dist.get_world_size(self._group)
         must_talk = size > 1 and isinstance(self._feed, StreamFeed) and self._feed.lanes > 1
-        gather = functools.partial(gather_bytes, group=self._group) if must_talk else None
+        gather = functools.partial(self._exchange.gather, self._group) if must_talk else None
         return Ranks(dist.get_rank(self._group), size, gather)
 
 

@@ -45,10 +45,13 @@ class Coordinator:
     """Lets the ranks of a group exchange messages through its store. Making one is collective.
 
     A `topic` names one round or message, and must be the same on all ranks. Threads may hold rounds at the same time,
-    on different topics. `doing` describes the work for error messages, as in "while {doing}".
+    on different topics. `doing` describes the work for error messages, as in "while {doing}". Coordinators
+    with different `prefix`es may be made at the same time.
     """
 
-    def __init__(self, group: Any, local: bool, timeout: float, launcher: Launcher | None = None) -> None:
+    def __init__(
+        self, group: Any, local: bool, timeout: float, launcher: Launcher | None = None, prefix: str = "waypost"
+    ) -> None:
         if local and group is not None:
             raise UsageError("pass either group= or local=True, not both")
         self.rank, self.size, self.timeout = 0, 1, timeout
@@ -67,7 +70,7 @@ class Coordinator:
             raise UsageError(f"group= must be a process group that this rank belongs to, not {group!r}")
         self.rank, self.size = group.rank(), group.size()
         if self.size > 1:
-            self._session, get_store = "waypost", group.get_group_store
+            self._session, get_store = prefix, group.get_group_store
             self._kv = supervise(lambda: KeyValue(get_store()), timeout, lambda _: self._raise_if_disbanded())
             self._session = supervise(self._rendezvous, timeout)
 
@@ -169,19 +172,26 @@ class Coordinator:
             if reason is not None:
                 note = f"rank {self.rank} left: {reason}"[:1000]
                 self._kv.put({f"{self._session}/left": note.encode(errors="replace")})
-            if self.rank:
-                return
-            # Rank 0 often hosts the store, and the others have yet to read its last replies.
-            until = monotonic() + seconds
-            while self._kv.add(f"{self._session}/read", 0) < self._replies_sent:
-                if monotonic() > until:
-                    return
-                sleep(0.002)
-            self._kv.delete(*(f"{self._session}/{name}" for name in ("go", "read", "heartbeat")))
+            if not self.rank and self._replies_were_read(seconds):
+                self._kv.delete(*(f"{self._session}/{name}" for name in ("go", "read", "heartbeat")))
 
         with suppress(WaypostError):
             supervise(sign_off, seconds)
         self._kv.close()
+
+    def await_readers(self) -> None:
+        """After a round, for a rank 0 that may exit without `leave`."""
+        if not self.rank:
+            self._use_store(lambda: self._replies_were_read(_LEAVE_SECONDS))
+
+    def _replies_were_read(self, seconds: float) -> bool:
+        """Rank 0 often hosts the store, so it waits up to `seconds` for the others to read its last replies."""
+        until = monotonic() + seconds
+        while self._kv.add(f"{self._session}/read", 0) < self._replies_sent:
+            if monotonic() > until:
+                return False
+            sleep(0.001)
+        return True
 
     def _raise_if_disbanded(self) -> None:
         if self.disbanded:
@@ -323,11 +333,11 @@ class Coordinator:
     def _rendezvous(self) -> str:
         """Agree on a prefix for keys. A store can outlive its workers, so only keys with a fresh nonce count."""
         nonce, doing = uuid.uuid4().hex, "meeting the other ranks"
-        hellos = {rank: f"waypost/hello/{rank}" for rank in range(1, self.size)}
+        hellos = {rank: f"{self._session}/hello/{rank}" for rank in range(1, self.size)}
         began = monotonic()
         if self.rank:
             self._kv.put({hellos[self.rank]: nonce.encode()})
-            welcome = f"waypost/welcome/{self.rank}"
+            welcome = f"{self._session}/welcome/{self.rank}"
             for _ in self._polls():
                 if self._kv.has([welcome]) and (text := self._kv.get([welcome])[0].decode()).startswith(nonce):
                     break
@@ -339,13 +349,13 @@ class Coordinator:
             self._kv.delete(f"{session}/here/{self.rank}")
             self._kv.add(f"{session}/read", 1)
             return session
-        session = f"waypost/{nonce}"
+        session = f"{self._session}/{nonce}"
         here = {rank: f"{session}/here/{rank}" for rank in hellos}
         greeted: list[bytes] = []
         for _ in self._polls():
             if self._kv.has(list(hellos.values())) and greeted != (greeted := self._kv.get(list(hellos.values()))):
                 welcomes = enumerate(greeted, 1)
-                self._kv.put({f"waypost/welcome/{rank}": theirs + session.encode() for rank, theirs in welcomes})
+                self._kv.put({f"{self._session}/welcome/{rank}": it + session.encode() for rank, it in welcomes})
             if self._kv.has(list(here.values())):
                 break
             if monotonic() - began > self.timeout:

@@ -56,6 +56,14 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
+def timeout_of(group: Any) -> float:
+    """The seconds that a group's collectives may take, or torch's default if its backend does not say."""
+    try:
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    except (AttributeError, IndexError, RuntimeError):
+        return dist.constants.default_pg_timeout.total_seconds()
+
+
 def gloo_interfaces() -> list[str]:
     return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
 

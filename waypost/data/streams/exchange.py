@@ -1,26 +1,61 @@
 """Giving every rank of a process group a few bytes from each of the others."""
 
-import torch
+import logging
+import threading
+
 import torch.distributed as dist
 
-_HEADER = 8
-# Room for the reports of a few lanes, so that one collective is nearly always enough.
-_USUAL_BYTES = 1024
+from waypost.checkpoint import hooks
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.torch_compat.process_groups import timeout_of
+from waypost.errors import DeadlineError
+
+_log = logging.getLogger("waypost")
+_WARNING_SECONDS = 30
+_RULE = (
+    "every rank of the group must take every batch of a stream with several lanes. A loader for one rank alone takes "
+    "rank=0, world_size=1"
+)
 
 
-def gather_bytes(data: bytes, group: dist.ProcessGroup | None) -> list[bytes]:
-    """Every rank's `data`. The group's timeout applies."""
-    # On the CPU if the group can, since reading the result from a device waits for the work that is queued there.
-    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    device = "cpu" if "cpu" in kinds else kinds[0]
-    room = _USUAL_BYTES
-    while True:
-        framed = bytearray(len(data).to_bytes(_HEADER, "little") + data[:room].ljust(room, b"\0"))
-        ours = torch.frombuffer(framed, dtype=torch.uint8).to(device)
-        theirs = torch.empty(dist.get_world_size(group), len(framed), dtype=torch.uint8, device=device)
-        dist.all_gather(list(theirs), ours, group=group)
-        frames = [row.tobytes() for row in theirs.cpu().numpy()]
-        sizes = [int.from_bytes(frame[:_HEADER], "little") for frame in frames]
-        if max(sizes) <= room:
-            return [frame[_HEADER : _HEADER + size] for frame, size in zip(frames, sizes, strict=True)]
-        room = max(sizes)
+class Exchange:
+    """Uses the group's store. A collective would wait for the GPU, and get among DDP's if a thread prefetched."""
+
+    def __init__(self) -> None:
+        self._coordinator: Coordinator | None = None
+        self._group: object = None
+        self._rounds = 0
+
+    def gather(self, group: dist.ProcessGroup | None, data: bytes) -> list[bytes]:
+        """Every rank's `data`, unless it is empty. The group's timeout applies."""
+        group, launcher = group or dist.group.WORLD, hooks.registry.launcher
+        if launcher is not None:
+            launcher.meeting(group)
+        # After an error the ranks meet anew.
+        coordinator, self._coordinator = self._coordinator, None
+        try:
+            if coordinator is None or self._group is not group:
+                coordinator, self._group, self._rounds = _meet(group, launcher), group, 0
+            self._rounds += 1
+            gathered = coordinator.gather_decide(
+                str(self._rounds),
+                "exchanging a stream's cursors",
+                lambda: data,
+                lambda offers: [list(filter(None, offers))] * len(offers),
+                (bytes, list[bytes]),
+            )
+            coordinator.await_readers()
+        except DeadlineError as error:
+            raise DeadlineError(f"DataLoader: {str(error).partition(';')[0]}; {_RULE}") from None
+        self._coordinator = coordinator
+        return gathered
+
+
+def _meet(group: dist.ProcessGroup | None, launcher: hooks.Launcher | None) -> Coordinator:
+    warning = threading.Timer(_WARNING_SECONDS, _log.warning, [f"DataLoader is waiting for the other ranks; {_RULE}"])
+    warning.daemon = True
+    warning.start()
+    try:
+        return Coordinator(group, False, timeout_of(group), launcher, prefix="waypost/streams")
+    finally:
+        warning.cancel()

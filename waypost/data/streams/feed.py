@@ -1,6 +1,7 @@
 """A position in a stream, and the batches that follow it."""
 
 import hashlib
+import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from waypost.data.streams.shards import Shards, ShardSource, StatefulSource, is_
 from waypost.data.streams.stages import Packed, Pass, Shuffled, Stage, changed_data
 from waypost.errors import MismatchError, UsageError
 
+_log = logging.getLogger("waypost")
 _DEFAULT_BUFFER = 1000
 
 
@@ -70,6 +72,14 @@ class StreamFeed(Feed):
             raise UsageError(
                 f"DataLoader: lanes={lanes} needs as many shards, and this stream can be split into {stage.shards}; "
                 "take, skip and with_indices make it one shard, and an interleaved stream has its smallest part's"
+            )
+        if lanes < workers.num_workers:
+            _log.warning(
+                "DataLoader: at most %d of num_workers=%d will run, one for each lane. A new run may set lanes= up to "
+                "the stream's %d shard(s)",
+                lanes,
+                workers.num_workers,
+                stage.shards,
             )
         self._identity = {
             "shards": stage.shards,

@@ -153,6 +153,11 @@ class ProgramGroups:
             raise Abort(summary_of(error))
         return call.result()
 
+    def count_collective(self, group: Any) -> None:
+        """Count a wait for all of a group's ranks that its backends know nothing of."""
+        if group in self._counted:
+            self._corrections[self._counted[group][0]] += 1
+
     def collectives(self) -> dict[str, int]:
         """The collectives that this rank has begun, by group, which tell who hangs. Connecting counts as one too."""
         corrections = dict(self._corrections)

@@ -112,6 +112,9 @@ class InterruptibleCall(Launcher):
         """The heartbeat's fields."""
         return {"collectives": self.groups.collectives()}
 
+    def meeting(self, group: Any) -> None:
+        self.groups.count_collective(group)
+
     def revoke(self) -> None:
         # Before the abort, which leaves garbage in tensors that a save may be copying. That save must never commit.
         self.disbanded.set()
