@@ -127,14 +127,18 @@ def test_loading_the_present_position_keeps_the_ranks_in_step():
     assert [flat(run_ranks(2, reload_on_one_rank))] == take(loader_of(numbers(), lanes=2), 1)
 
 
-def list_the_shards_in_another_order(rank):
-    with pytest.raises(UsageError, match="not at the same place in the same stream"):
-        take(loader_of(numbers(SIZES[:: 1 if rank else -1]), lanes=2), 1)
+def read_different_streams(rank):
+    for lanes in (1, 2):
+        with pytest.raises(UsageError, match="not at the same place in the same stream"):
+            take(loader_of(numbers(SIZES[:: 1 if rank else -1]), lanes=lanes), 1)
+    split_by_rank = Shards(["all"], lambda _: iter(range(rank, 900, 2)))
+    with pytest.raises(UsageError, match="not split by rank"):
+        take(loader_of(split_by_rank), 1)
     dist.barrier()
 
 
-def test_ranks_with_different_shards_are_refused():
-    run_ranks(2, list_the_shards_in_another_order)
+def test_ranks_with_different_shards_or_samples_are_refused():
+    run_ranks(2, read_different_streams)
 
 
 def prefetch_beside_collectives(rank):

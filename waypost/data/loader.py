@@ -213,7 +213,7 @@ class DataLoader:
         if not dist.is_initialized():
             return Ranks(0, 1, None)
         size = dist.get_world_size(self._group)
-        must_talk = size > 1 and isinstance(self._feed, StreamFeed) and self._feed.lanes > 1
+        must_talk = size > 1 and isinstance(self._feed, StreamFeed)
         gather = functools.partial(self._exchange.gather, self._group) if must_talk else None
         return Ranks(dist.get_rank(self._group), size, gather)
 

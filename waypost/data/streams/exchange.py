@@ -13,8 +13,7 @@ from waypost.errors import DeadlineError
 _log = logging.getLogger("waypost")
 _WARNING_SECONDS = 30
 _RULE = (
-    "every rank of the group must take every batch of a stream with several lanes. A loader for one rank alone takes "
-    "rank=0, world_size=1"
+    "every rank of the group must take every batch of a stream. A loader for one rank alone takes rank=0, world_size=1"
 )
 
 
@@ -27,7 +26,7 @@ class Exchange:
         self._rounds = 0
 
     def gather(self, group: dist.ProcessGroup | None, data: bytes) -> list[bytes]:
-        """Every rank's `data`, unless it is empty. The group's timeout applies."""
+        """The different values of `data` on all ranks. The group's timeout applies."""
         group, launcher = group or dist.group.WORLD, hooks.registry.launcher
         if launcher is not None:
             launcher.meeting(group)
@@ -41,7 +40,7 @@ class Exchange:
                 str(self._rounds),
                 "exchanging a stream's cursors",
                 lambda: data,
-                lambda offers: [list(filter(None, offers))] * len(offers),
+                lambda offers: [list(dict.fromkeys(offers))] * len(offers),
                 (bytes, list[bytes]),
             )
             coordinator.await_readers()

@@ -52,8 +52,8 @@ class StreamFeed(Feed):
     """Lays each global batch out over the lanes, and reads only those that it is asked for.
 
     To lay a batch out, all ranks must know which lanes are about to end, and to save, where each lane stands. Whoever
-    loads a lane's last sample in a batch reports both. These facts follow from the data alone, so a rank that lacks a
-    report finds them by reading the lane itself.
+    loads a lane's first or last sample in a batch reports both. These facts follow from the data alone, so two reports
+    must agree, and a rank that lacks one finds them by reading the lane itself.
     """
 
     def __init__(
@@ -137,7 +137,9 @@ class StreamFeed(Feed):
         assert self._slots is not None
         slots, spans = self._slots, [cut_to(span, size) for span in spans]
         used = [number for number, filled in slots.items() if any(_overlap(filled, span) for span in spans)]
-        self._loaded.update(number for number in used if any(slots[number][-1] in span for span in spans))
+        for number in used:
+            if any(slots[number][0] in span or slots[number][-1] in span for span in spans):
+                self._loaded.add(number)
         windows = self._read({number: len(slots[number]) for number in used}, ahead)
         for span in spans:
             samples = []
@@ -271,7 +273,11 @@ class StreamFeed(Feed):
                     "DataLoader: the ranks are not at the same place in the same stream; give all of them the same "
                     "shards in the same order and the same arguments, and take every batch on all of them"
                 )
-            lanes |= report.lanes
+            if any(lanes.setdefault(number, lane) != lane for number, lane in report.lanes.items()):
+                raise UsageError(
+                    "DataLoader: two ranks have read different samples at the same place in the stream; give each of "
+                    "them the whole stream, not split by rank, and seed its random draws or use the global generators"
+                )
         return lanes
 
 
