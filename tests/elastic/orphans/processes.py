@@ -44,6 +44,7 @@ def drive(train, options, environment, pipe):
 
 
 def run_worker(config, number, node, environment, gpus):
+    orphaned_loop._STEP_SECONDS = 0.3
     work, tie = worker_main.work, tie_to_driver(config, number)
     worker_main.work = lambda *arguments: work(*arguments, tie)
     forked._main(config, number, node, environment, gpus, _context().Pipe()[0])
@@ -84,11 +85,10 @@ def writers(folder):
 
 
 def impatient(train):
-    """Shortens what the workers wait for each other, and for an evaluation."""
+    """Shortens what the workers wait for each other."""
 
     def run(job):
         orphan_board.silence_of.__code__ = (lambda policy: 3.0).__code__
-        orphaned_loop._BODY_SECONDS = 0.5
         return train(job)
 
     return run

@@ -79,32 +79,27 @@ def test_one_workers_long_evaluation_holds_nobody_up(tmp_path, root, killable):
     job = killable(trainer(FOR_EVER, disturb), reached=2, workers=2)
     job.kill_driver()
     assert_ends_with(job, root, STEP + 1)
-    assert "body_cut_short" not in waypost.open(root).metrics
 
 
-def test_an_endless_evaluation_is_cut_short_if_nothing_is_left_to_update(tmp_path, root, killable, forked):
-    job = killable(impatient(trainer(FOR_EVER, stopping_at(tmp_path, "between"))))
-    job.kill_driver()
-    assert_ends_with(job, root, STEP + 1)
-    result = elastic.run(trainer(8), checkpoint=root, deterministic=True)
-    assert any("during a long evaluation" in event["message"] for event in events_of(result, "resuming"))
-    assert_identical(result.value, undisturbed(8))
-
-
-def test_an_evaluation_that_may_change_the_state_runs_to_its_end(tmp_path, root, killable):
-    def evaluate(job):
-        once_orphaned(job)
-        time.sleep(2)
-        job.state["best"] = 0.25
+@pytest.mark.parametrize(("where", "steps"), [("between", STEP + 1), ("backward", STEP)])
+def test_weights_that_an_evaluation_has_changed_for_itself_are_not_saved(tmp_path, root, killable, where, steps):
+    """It writes through `.data`, as peft does to merge an adapter, and outlasts the time that a step is given."""
 
     def train(job):
-        job.track(best=1.0)
-        trainer(FOR_EVER, stopping_at(tmp_path, "between", evaluate))(job)
+        def evaluate(job):
+            model = job.state["model"].eval()
+            weight = next(model.parameters())
+            weight.data *= 2
+            once_orphaned(job)
+            time.sleep(1.5)
+            weight.data /= 2
+            model.train()
 
-    job = killable(impatient(train))
+        trainer(FOR_EVER, stopping_at(tmp_path, where, evaluate))(job)
+
+    job = killable(train)
     job.kill_driver()
-    assert_ends_with(job, root, STEP + 1)
-    assert waypost.load(root)["best"] == 0.25
+    assert_ends_with(job, root, steps)
 
 
 def test_a_frozen_worker_and_its_children_die_with_the_driver_and_another_saves(tmp_path, root, killable):

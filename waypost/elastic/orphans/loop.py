@@ -3,34 +3,33 @@
 | Where the trainer is | What happens |
 |---|---|
 | Waiting for the controller between steps | It is held there. |
-| In a step that is not committed | It is held, and the step is rolled back if this worker is chosen to save. |
+| In a step that is not committed | It is held at its next wait, and the step is rolled back if it is chosen to save. |
 | Waiting for a `Commit` that another worker got | It is given that, and applies the step. |
 | Past the commit, or not yet in `with step:` | It runs on, since only the body's end shows that the update is whole. |
+
+An evaluation is never cut short. It may have merged an adapter or swapped in an average, and if it has done so through
+`.data`, nothing shows that.
 """
 
-from time import monotonic
 from typing import Any
 
-import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-
-from waypost.checkpoint.torch_compat.optimizers import is_mid_step
-from waypost.data.loader import DataLoader
 from waypost.elastic.orphans.holder import Holder
 from waypost.elastic.orphans.trainer import Trainer
 from waypost.elastic.protocol.messages import RENDEZVOUS, Commit
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.batches import LoadedBatches
-from waypost.elastic.worker.orphan_board import Offer
+from waypost.elastic.worker.orphan_board import Offer, Silences
 from waypost.universal_format.storage import Storage, open_storage
 
-# How long the code outside `with step:` may take before an evaluation there is cut short, where that is safe.
-_BODY_SECONDS = 20.0
+# How long a step may take to get to a wait. It is then held where it is, unless it has touched the model.
+_STEP_SECONDS = 5.0
+# How long the trainer may take to leave code that holds locks.
+_LOCK_SECONDS = 20.0
 
 
 class LoopHolder(Holder):
     def __init__(self, loop: BaseLoop, trainer: Trainer) -> None:
-        self._loop, self._client, self._trainer, self._began = loop, loop.client, trainer, monotonic()
+        self._loop, self._client, self._trainer, self._silences = loop, loop.client, trainer, Silences()
         self._is_held = self._is_chosen = self._is_rolled_back = False
 
     def storage(self) -> Storage | None:
@@ -85,48 +84,28 @@ class LoopHolder(Holder):
             trainer.release()
         elif trainer.hold():
             # It has run on since the first look.
-            if not self._can_stand_still() or (trainer.may_hold_lock and not self._is_overdue):
+            if not self._can_stand_still() or (trainer.may_hold_lock and self._seconds_in_step < _LOCK_SECONDS):
                 trainer.release()
                 return
-            if (attempt := loop.standing().attempt) is not None and attempt.committed:
-                loop.cut_body_short()
             self._is_held = True
 
     @property
-    def _is_overdue(self) -> bool:
-        return monotonic() - self._began > _BODY_SECONDS
+    def _seconds_in_step(self) -> float:
+        return self._silences.of("step", self._loop.attempt)
 
     def _can_stand_still(self) -> bool:
         loop, attempt, order = self._loop, self._loop.standing().attempt, self._client.last_order
+        is_overdue = self._seconds_in_step > _STEP_SECONDS
         if attempt is None or loop.standing().was_left:
             is_waiting = self._trainer.awaits_controller or self._client.phase == RENDEZVOUS
-            is_waiting |= self._is_overdue and self._trainer.is_in(LoadedBatches.next_schedule)  # for a stalled stream
+            is_waiting |= is_overdue and self._trainer.is_in(LoadedBatches.next_schedule)  # for a stalled stream
             return is_waiting and (attempt is None or not attempt.entered)
         if not attempt.entered:
-            if self._trainer.is_in(type(loop).finish):
-                return self._trainer.awaits_controller
-            return self._is_overdue and _is_up_to_date(loop, loop.number)
-        if not attempt.committed:
-            # With the decision in its inbox it is about to go on, unless it is stuck loading the next batch.
-            return self._is_overdue or not (isinstance(order, Commit) and order.step == attempt.number)
-        is_outside = not attempt.inside and not attempt.failed and loop.standing().is_applied
-        return self._is_overdue and is_outside and _is_up_to_date(loop, loop.number + 1)
-
-
-def _is_up_to_date(loop: BaseLoop, steps: int) -> bool:
-    """Whether all that is tracked has been through that many steps, given that the optimizer has. In doubt it has not.
-
-    Other state, such as an average of the weights or a best score, may be changed by the evaluation or after it.
-    """
-    stepped = {*map(id, loop.tracked.stepped)}
-
-    def is_updated(value: object) -> bool:
-        if isinstance(value, torch.nn.Module):  # one that is not trained may be an average
-            return not stepped.isdisjoint(map(id, value.parameters()))
-        if isinstance(value, torch.amp.GradScaler):
-            return not (value.is_enabled() and is_mid_step(value))
-        if isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau):
-            return bool(value.last_epoch == steps)
-        return isinstance(value, torch.optim.Optimizer | DataLoader)
-
-    return len(loop.tracked.optimizers) == 1 and all(map(is_updated, loop.state.values()))
+            return self._trainer.is_in(type(loop).finish) and self._trainer.awaits_controller
+        if attempt.committed:
+            return False
+        if self._trainer.awaits_controller:
+            # With the decision in its inbox it is about to go on.
+            return is_overdue or not (isinstance(order, Commit) and order.step == attempt.number)
+        # It may be halfway through a change that it would take back before the commit, as for an evaluation.
+        return is_overdue and not attempt.undo_log.is_model_changed()

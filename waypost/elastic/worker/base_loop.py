@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from msgspec.structs import replace
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -18,7 +17,7 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import gathers, messages
 from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
-from waypost.elastic.worker.checkpoint_client import CUT_SHORT, CheckpointClient
+from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
 from waypost.elastic.worker.orphan_board import Version
@@ -54,7 +53,6 @@ class Standing(NamedTuple):
 
     has_state: bool  # the job's state, or a part of it, that the root may lack
     attempt: StepAttempt | None
-    is_applied: bool  # whether an optimizer has stepped in that attempt
     was_left: bool
     saving: int | None  # the step of a save that is under way
 
@@ -160,14 +158,7 @@ class BaseLoop(ABC):
 
     def standing(self) -> Standing:
         has_state = self._has_state and not self.is_released
-        return Standing(has_state, self._attempt, self._is_applied, self._was_left, self._checkpoints.pending_step)
-
-    def cut_body_short(self) -> None:
-        """Count the committed step now. The trainer must be held, and never get to the end of the loop's body."""
-        assert self._attempt is not None and self._attempt.decision is not None
-        self._attempt.decision = replace(self._attempt.decision, save=None, regroup=False)
-        self._end_step()
-        self._metrics = self._metrics | {CUT_SHORT: 1}
+        return Standing(has_state, self._attempt, self._was_left, self._checkpoints.pending_step)
 
     @abstractmethod
     def parts(self) -> tuple[dict[int, Version], int]:

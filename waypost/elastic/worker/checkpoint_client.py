@@ -27,8 +27,6 @@ from waypost.universal_format.run_listing import locate, read_run
 from waypost.universal_format.storage import Storage, open_storage
 from waypost.universal_format.verify import find_damage
 
-# A checkpoint has this metric if the loop's body had not run to its end in the last step.
-CUT_SHORT = "body_cut_short"
 _REPORT_SECONDS = 10.0
 # Calls the function that it is given, and returns the result.
 _Run = Callable[[Callable[[], Any]], Any]
@@ -112,9 +110,6 @@ class CheckpointClient:
         if changed := [f"{key} was {saved[key]:g}" for key in order if saved.get(key, order[key]) != order[key]]:
             warning = f"when step {step} was saved {', '.join(changed)}, so the samples come in another order now"
             self._client.send(Note("order changed", {}, warning))
-        if saved.get(CUT_SHORT):
-            warning = f"step {step} was saved during a long evaluation, after the driver had died; whatever the loop's "
-            self._client.send(Note("resuming", {}, f"{warning}body would have done after that is missing"))
 
     def open(self, state: dict[str, Any], connect: Callable[[], Any] = lambda: None, run: _Run = call) -> None:
         """Open an engine, which then reserves its memory in the background. `connect` gives its group, if any."""

@@ -225,6 +225,11 @@ class StepUndoLog:
             part.training = training
         return written
 
+    def is_model_changed(self) -> bool:
+        """Whether a large tensor has been written to, or a module has left training mode, as for an evaluation."""
+        modes = zip(self._tracked.parts, self._training, strict=True)
+        return self._versions != self.versions() or any(was and not part.training for part, was in modes)
+
     def versions(self) -> list[int]:
         """The version counters of the parameters and of the other tensors that were too large to copy."""
         try:
