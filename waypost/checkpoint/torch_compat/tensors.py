@@ -44,6 +44,16 @@ def local_of(tensor: Any) -> Tensor:
     return local
 
 
+def sharded_like(like: Any, local: Tensor) -> Any:
+    """`local` as a shard of a tensor like `like`. `from_local` would move an offloaded one to the mesh's device."""
+    if not is_dtensor(like):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    dtensor: Any = DTensor
+    return dtensor(local, like._spec, requires_grad=False)
+
+
 def count_all_writes(dtensor: Any) -> None:
     """Make writes by `_foreach_` functions and through `.data` change a DTensor's version, as other writes do."""
     dtensor.__class__ = _counting_dtensor()

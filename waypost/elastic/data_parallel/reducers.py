@@ -13,6 +13,8 @@ from waypost.checkpoint.torch_compat.tensors import (
     foreach_add_,
     foreach_div_,
     is_dtensor,
+    local_of,
+    sharded_like,
     version_of,
 )
 from waypost.elastic.data_parallel.reserve import MemoryReserve
@@ -108,16 +110,6 @@ class _WatchedGradient(torch.Tensor):
         return self.detach().__reduce_ex__(protocol)
 
 
-def _gradient_of(parameter: Any, view: torch.Tensor) -> Any:
-    """A bucket's `view`, as a tensor that is sharded like its parameter."""
-    if not is_dtensor(parameter):
-        return view
-    from torch.distributed.tensor import DTensor
-
-    layout = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(view, *layout, shape=parameter.shape, stride=parameter.stride())
-
-
 def _placed(placements: Any, gradient: Any) -> Any:
     return gradient if gradient.placements == placements else gradient.redistribute(placements=placements)
 
@@ -149,7 +141,7 @@ class Reducer(ABC):
         self._in_calls: dict[int, PendingCall | None] = {}
         self._flats, self._views = self._allocate()
         self._gradients = [
-            [*map(_gradient_of, bucket.parameters, views)]
+            [*map(sharded_like, bucket.parameters, views)]
             for bucket, views in zip(self._buckets, self._views, strict=True)
         ]
         # Tensor parallelism leaves some gradients as partial sums, which have to be added up within the replica.
@@ -230,6 +222,10 @@ class OverlappedReducer(Reducer):
     ) -> None:
         super().__init__(parameters, group, client, reserve)
         self._is_overlapping = self._late = False
+        # Older releases of FSDP2 run the hooks while an offloaded gradient is still on its way from the GPU.
+        self._is_offloaded = group.device.type == "cuda" and any(
+            is_dtensor(p) and local_of(p).is_cpu for p in parameters
+        )
         self._pending: list[set[int]] = []
         self._works: list[PendingCall | None] = []
         self._sent: list[tuple[torch.Tensor, torch.Tensor, int]] = []
@@ -245,7 +241,7 @@ class OverlappedReducer(Reducer):
         self._is_overlapping, self._late, self._works, self._sent, self._short = False, False, [], [], []
 
     def before(self, microbatch: int, last: bool) -> None:
-        self._is_overlapping = last and self.overlaps and self._group.size > 1
+        self._is_overlapping = last and self.overlaps and not self._is_offloaded and self._group.size > 1
         self._pending = [set(bucket.numbers) for bucket in self._buckets] if self._is_overlapping else []
 
     def after(self, microbatch: int, short: bool) -> None:
