@@ -87,6 +87,10 @@ class Launcher(Observer):
         self.aborts_with_garbage = False
         # The world sizes at which the program may be called.
         self.world_sizes: tuple[int, ...] = ()
+        # Whether the job saves by itself, as a loop does, and the program's checkpoints are no part of it.
+        self.job_saves = False
+        # How often this rank has begun to meet the others of the default group.
+        self.meetings = 0
 
     def meeting(self, group: Any) -> None:
         """Called before this rank waits, outside a collective, for all ranks of a process group."""
@@ -94,7 +98,7 @@ class Launcher(Observer):
 
 @dataclass
 class Hooks:
-    # In restart mode, while the program runs.
+    # In restart mode and in a sharded replica, while the program runs.
     launcher: Launcher | None = None
     # In a worker of an elastic job: the token with which new engines claim the job's roots.
     fencing_token: FencingToken | None = None
@@ -103,6 +107,11 @@ class Hooks:
     job_roots: set[str] = field(default_factory=set)
     # Under a drill: given a new engine's root and options, it returns the options to use instead, and an observer.
     drill: Callable[[Url, CheckpointerOptions], tuple[CheckpointerOptions, Observer]] | None = None
+
+    @property
+    def program_saves(self) -> bool:
+        """Whether the program's own Checkpointers write the job's checkpoints, as in restart mode."""
+        return self.launcher is not None and not self.launcher.job_saves
 
 
 registry = Hooks()

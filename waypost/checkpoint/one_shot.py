@@ -65,7 +65,7 @@ def save(
             return writer.save_other(state, step, metrics, pin).wait()
     with Engine(url, state, chosen, Role.ONE_SHOT) as engine:
         # In an elastic loop the job's writer may be another worker.
-        if writers or (engine.url in hooks.registry.job_roots and hooks.registry.launcher is None):
+        if writers or (engine.url in hooks.registry.job_roots and not hooks.registry.program_saves):
             engine.write_beside()
         return engine.save(step, metrics=metrics, pin=pin).wait()
 

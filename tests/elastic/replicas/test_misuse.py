@@ -5,7 +5,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import waypost
-from tests.elastic.replicas.model import fsdp, trainer
+from tests.elastic.replicas.model import build, fsdp, trainer
 from waypost import elastic
 
 
@@ -32,6 +32,23 @@ def before_the_commit(change):
     return trainer(2, shard, lambda job, step, moment: change(parameters) if moment == "backward" else None)
 
 
+def initialised_when_sharded(model, mesh):
+    fsdp(model, mesh)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            torch.manual_seed(0)
+            parameter.uniform_()
+
+
+def around(model):
+    def train(job):
+        fsdp(model, job.mesh)
+        job.track(model=model)
+        job.steps(1, samples=2, global_batch=2, microbatch=1)
+
+    return train
+
+
 @pytest.mark.parametrize(
     ("train", "message"),
     [
@@ -43,6 +60,8 @@ def before_the_commit(change):
         (before_the_commit(lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 0.01)), "clip, scale"),
         (before_the_commit(lambda parameters: torch._foreach_mul_([p.grad for p in parameters], 2)), "clip, scale"),
         (before_the_commit(lambda parameters: parameters[0].grad.data.mul_(2)), "clip, scale"),
+        (trainer(2, initialised_when_sharded), "initialise it before sharding"),
+        (around(build()), "build the model inside it"),
         (lambda job: job.pipeline([], loss=None, optimizer=None), "cannot be used with replica_size="),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -55,3 +74,12 @@ def test_refused(forked, train, message):
 def test_there_is_no_mesh_without_replica_size(forked):
     with pytest.raises(waypost.JobError, match=r"job\.mesh.*replica_size="):
         elastic.run(trainer(2))
+
+
+def test_a_save_by_one_rank_of_a_replica_is_named(forked, tmp_path):
+    def save(job, step, moment):
+        if moment == "between" and job.rank == 0:
+            waypost.save(tmp_path / "own", job.state)
+
+    with pytest.raises(waypost.JobError, match="on only some ranks"):
+        elastic.run(trainer(2, fsdp, save), workers=2, replica_size=2)

@@ -53,3 +53,18 @@ def test_a_checkpoint_resumes_in_any_layout(forked, tmp_path, memory_left):
     assert_identical(small.weights_of(loaded), result.value)
     assert_close(result.value, plain(STEPS)[0])
     assert not memory_left()
+
+
+def test_the_programs_own_checkpoints_are_no_part_of_the_jobs(forked, tmp_path):
+    def save(job, step, moment):
+        if (step.number, moment, job.replica) == (1, "between", 0):
+            with waypost.Checkpointer(tmp_path / "own", job.state) as own:
+                own.snapshot(100, block=True).wait()
+        if (step.number, moment, job.replica) == (STEPS - 1, "between", 1):
+            waypost.save(job.checkpoint, {"export": job.state["model"]}, step=100)
+
+    root = tmp_path / "root"
+    result = elastic.run(trainer(STEPS, fsdp, save), workers=4, replica_size=2, checkpoint=root, save_every=2)
+    assert not events_of(result, "save failed") and 100 not in [e["step"] for e in events_of(result, "snapshot")]
+    for name, step in (("model", None), ("export", 100)):
+        assert_identical({key: t.numpy() for key, t in waypost.load(root, step=step)[name].items()}, result.value)

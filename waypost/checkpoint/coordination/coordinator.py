@@ -70,6 +70,8 @@ class Coordinator:
             raise UsageError(f"group= must be a process group that this rank belongs to, not {group!r}")
         self.rank, self.size = group.rank(), group.size()
         if self.size > 1:
+            if launcher is not None and group is dist.group.WORLD:
+                launcher.meetings += 1
             self._session, get_store = prefix, group.get_group_store
             self._kv = supervise(lambda: KeyValue(get_store()), timeout, lambda _: self._raise_if_disbanded())
             self._session = supervise(self._rendezvous, timeout)

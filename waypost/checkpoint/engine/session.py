@@ -217,7 +217,7 @@ def open_session(
     except BaseException:
         signals.remove()
         raise
-    if hooks.launcher and trains:
+    if hooks.program_saves and trains:
         # In restart mode the program chooses the job's roots.
         hooks.job_roots.add(storage.url)
     nbytes = inventory.staged_bytes(coordinator.size)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from waypost.checkpoint.hooks import ObservedEngine
-from waypost.checkpoint.reports import RestoreReport, SaveHandle
+from waypost.checkpoint.hooks import ObservedEngine, registry
+from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.elastic.protocol import messages
 from waypost.elastic.restart.interrupting import InterruptibleCall, ProgramSignals, UnsavedSnapshot
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
@@ -22,9 +22,10 @@ class ReplicaCall(InterruptibleCall):
     ) -> None:
         form = messages.Form(order.replica, order.purpose, [], [], port=order.port, position=order.position)
         super().__init__(client, signals, gpu, form)
-        self.replica, self._waits_in = order.replica, ""
+        self.replica, self._waits_in, self.job_saves = order.replica, "", True
         self._gloo: Any = None
-        # What the loop tracks. An engine of any other state is the program's own.
+        # What the loop tracks, and the steps of its snapshots that are under way. Any others are the program's own.
+        self.snapshot_steps: set[int | None] = set()
         self.state: dict[str, Any] | None = None
         # The last step's snapshot, while no other replica has the state.
         self.pending_snapshot: SaveHandle | None = None
@@ -59,7 +60,8 @@ class ReplicaCall(InterruptibleCall):
             raise Abort
 
     def beat(self) -> dict[str, Any]:
-        return super().beat() | {"waits_in": self._waits_in}
+        """A save or load of the program's own is collective too, though its ranks meet through a store."""
+        return {"collectives": super().beat()["collectives"] | {"meetings": self.meetings}, "waits_in": self._waits_in}
 
     def close_engines(self, error: BaseException | None) -> None:
         super().close_engines(error)
@@ -67,14 +69,22 @@ class ReplicaCall(InterruptibleCall):
         self._gloo = self.state = None
 
     def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
-        if engine.state is self.state and self.groups.rank == 0:
+        if self._is_jobs(engine) and self.groups.rank == 0:
             found = report.step, report.level, report.bytes_by_level, report.committed, engine.root_step
             self._client.send(messages.Restored(0, *found))
 
     def closed(self, engine: ObservedEngine, unsaved: int | None) -> None:
         super().closed(engine, unsaved)
-        if engine.state is self.state and (unsaved is not None or not self.over.is_set()):
+        if self._is_jobs(engine) and (unsaved is not None or not self.over.is_set()):
             self.unsaved = UnsavedSnapshot.left_by(engine, unsaved)
+
+    def snapshotted(self, report: SaveReport) -> None:
+        if report.step in self.snapshot_steps:
+            self.snapshot_steps.discard(report.step)
+            super().snapshotted(report)
+
+    def _is_jobs(self, engine: ObservedEngine) -> bool:
+        return engine.state is self.state and engine.url in registry.job_roots
 
     def _wait(self, work: Any, waits_in: str = "") -> None:
         client, phase = self._client, self._client.phase

@@ -13,7 +13,7 @@ from waypost.elastic.data_parallel.loop import DataParallelLoop
 from waypost.elastic.data_parallel.step import DataParallelStep
 from waypost.elastic.protocol import messages
 from waypost.elastic.replicas.call import ReplicaCall
-from waypost.elastic.replicas.sharding import Sharding
+from waypost.elastic.replicas.sharding import Sharding, check_shards_differ
 from waypost.elastic.replicas.step import ShardedStep, ShardState
 from waypost.elastic.worker.base_loop import RankZeroObjects, Standing, consumer_of
 from waypost.elastic.worker.batches import BatchSchedule
@@ -158,6 +158,10 @@ class ShardedLoop(DataParallelLoop):
     def _restore(self, order: messages.RestoreState) -> None:
         self._kept, self._has_state = None, False
         super()._restore(order)
+        if self.number == 0:
+            self._has_state = False  # so that a refused state is not saved
+            check_shards_differ(self.tracked, self._call)
+            self._has_state = True
 
     def _join(self, form: messages.Form) -> None:
         super()._join(form)
@@ -193,6 +197,7 @@ class ShardedLoop(DataParallelLoop):
         if term != self._term and checkpoints.is_writing:
             checkpoints.close()
         self._term = term
+        self._call.snapshot_steps.add(self.number)
         try:
             checkpoints.open(self.state)
             checkpoints.begin_writing(term)

@@ -1,11 +1,15 @@
 """A worker of a job with sharded replicas, which calls the function once for each replica that it becomes part of."""
 
+import gc
 from contextlib import closing
 from typing import Any
+from weakref import WeakSet
 
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from waypost.checkpoint.options import CheckpointerOptions
+from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.elastic.job import Job, JobContext, call_function
 from waypost.elastic.orphans.holder import Holder
 from waypost.elastic.orphans.trainer import Trainer
@@ -15,8 +19,11 @@ from waypost.elastic.replicas.loop import KeptShard, ShardedLoop
 from waypost.elastic.replicas.orphaned import ShardHolder
 from waypost.elastic.restart.base_runner import Runner
 from waypost.elastic.restart.interrupting import UnsavedSnapshot
+from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.controller_client import ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.step import seed_generators
+from waypost.elastic.worker.tracked import TrackedState
+from waypost.errors import UsageError
 
 
 class ReplicaRunner(Runner[ReplicaCall]):
@@ -25,6 +32,11 @@ class ReplicaRunner(Runner[ReplicaCall]):
         super().__init__(client)
         self._kept: KeptShard | None = None
         self._context = JobContext()  # of the call that is under way
+        # The modules that exist before any call, which the collector lists only while they are not frozen.
+        gc.unfreeze()
+        self._imported = WeakSet(value for value in gc.get_objects() if issubclass(type(value), nn.Module))
+        gc.freeze()
+        self._tracked_before = WeakSet[nn.Module]()
 
     def run(self) -> Any:
         fault = ""
@@ -93,8 +105,11 @@ class ReplicaRunner(Runner[ReplicaCall]):
             self._context = JobContext()
 
     def _call_function(self, call: ReplicaCall, context: JobContext) -> Any:
-        def new_loop(*arguments: Any) -> ShardedLoop:
-            loop = ShardedLoop(*arguments, call=call, kept=self._kept)  # type: ignore[misc]
+        def new_loop(
+            client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int
+        ) -> ShardedLoop:
+            self._check_is_new(TrackedState(state))
+            loop = ShardedLoop(client, state, batches, total, call, self._kept)
             self._kept = None
             return loop
 
@@ -111,6 +126,17 @@ class ReplicaRunner(Runner[ReplicaCall]):
         call.check()
         call.close_engines(None)
         return value
+
+    def _check_is_new(self, tracked: TrackedState) -> None:
+        """Refuse a model that outlives a call. The next would find it trained, and sharded over a mesh that is gone."""
+        trained = {*map(id, tracked.trainable)}
+        for module in (*self._imported, *(part for part in tracked.parts if part in self._tracked_before)):
+            if any(is_dtensor(parameter) or id(parameter) in trained for parameter in module.parameters(False)):
+                raise UsageError(
+                    "a model comes from a global, a closure or a cache, but with replica_size= the function is called "
+                    "again after a loss; build the model inside it, or take a copy.deepcopy() of it before sharding"
+                )
+        self._tracked_before.update(tracked.parts)
 
     def _on_signal(self, message: messages.Signal) -> None:
         if isinstance(message, messages.Disband):

@@ -3,14 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from waypost.checkpoint.torch_compat.modules import FsdpGroup, fsdp_groups
-from waypost.checkpoint.torch_compat.tensors import is_dtensor
+from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
+from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import UsageError
+
+_COMPARED = 8  # how many elements of each shard
 
 
 class Sharding:
@@ -71,3 +75,20 @@ class Sharding:
                 "a microbatch ran under set_requires_gradient_sync(False); leave that on, since the job decides which "
                 "microbatch is a worker's last, and sums the replicas' gradients only once in a step anyway"
             )
+
+
+def check_shards_differ(tracked: TrackedState, call: ReplicaCall) -> None:
+    """Collective. On the CPU, torch fills a sharded tensor from each rank's own generator, and all have one seed."""
+    ours = torch.zeros(len(tracked.trainable), _COMPARED, dtype=torch.float32, device="cpu")
+    for row, parameter in zip(ours, tracked.trainable, strict=True):
+        shard = local_of(parameter).detach()
+        if type(shard) is torch.Tensor and shard.is_cpu and _COMPARED <= shard.numel() < parameter.numel():
+            row.copy_(shard.flatten()[:_COMPARED].real)
+    call.broadcast(firsts := ours.clone())
+    varied = ours.diff().any(1) & firsts.diff().any(1)
+    is_same = (ours == firsts).all(1)[varied] if dist.get_rank() else varied[:0]
+    if not call.any_rank(not is_same.all()) and call.any_rank(bool(is_same.any())):
+        raise UsageError(
+            "the shards of each weight begin with the same values, as they do when a sharded model is initialised on "
+            "the CPU; initialise it before sharding, or under FSDP2 call torch.manual_seed(job.mesh.get_rank()) first"
+        )
