@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import all_gather_object
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import Subset
 
 import waypost
 from tests.elastic.faults import struck
@@ -189,6 +191,8 @@ def test_a_call_by_one_worker_stops_the_job_and_loses_no_step(forked, tmp_path, 
     ("call", "message"),
     [
         (lambda job, model: job.sum(abs, [1, 2, 3, 4][job.rank :: 2]), "makes the same call with all the items"),
+        (lambda job, model: job.sum(abs, Subset(range(4), range(job.rank, 4, 2))), "makes the same call"),
+        (lambda job, model: job.sum(len, [{"file": Path(str(job.rank)), "other": model}]), "makes the same call"),
         (lambda job, model: job.sum(torch.ones, [1, 2]), r"cannot add a Tensor of shape \[1\] and a Tensor of shape"),
         (lambda job, model: job.gather(lambda _: model, [1]), "returned a Sequential; it must return numbers, text"),
         (lambda job, model: job.sum(lambda _: model[0].bias.add_(1), [1]), "wrote to a parameter"),

@@ -54,7 +54,8 @@ class _Gathering:
             self.drop(worker)
             error = (
                 f"one worker called {self.first.signature} where another called {call.signature}; every worker makes "
-                "the same call with all the items, and the job shares them out"
+                "the same call with all the items, and the job shares them out. If an item may differ from load to "
+                "load, pass range(len(items)) and let the function load it"
             )
             self._state.send([worker], gathers.GatherRefused(error))
             return

@@ -1,11 +1,16 @@
 """The values of `job.sum` and `job.gather`: how they are added up, and how they travel without being pickled."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
+from xxhash import xxh3_64_hexdigest
 
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
@@ -41,6 +46,25 @@ def copy_of(value: Any, *, adds: bool) -> Any:
         f"the function of job.{'sum' if adds else 'gather'}() returned a {type(value).__name__}; it must return "
         f"{kinds}, tensors or arrays, or lists, tuples and dicts of them"
     )
+
+
+def fingerprint(item: Any) -> str:
+    """A hash that any worker gets for an equal item. Objects that cannot be compared are left out."""
+    if is_dataclass(item) and not isinstance(item, type):
+        item = [getattr(item, field.name) for field in fields(item)]
+    elif isinstance(item, os.PathLike):
+        item = os.fspath(item)
+    elif hasattr(item, "__array_interface__"):  # such as an image
+        item = array.tolist() if (array := np.asarray(item)).dtype.kind in "OSU" else array
+    data: Any = None
+    if isinstance(item, Mapping):
+        data = sorted(map(fingerprint, item.items()))
+    elif isinstance(item, list | tuple):
+        data = [*map(fingerprint, item)]
+    else:
+        with suppress(UsageError):
+            data = encoded(copy_of(item, adds=False))
+    return xxh3_64_hexdigest(msgspec.msgpack.encode(data))[:8]
 
 
 def pairwise_sum(value_of: Callable[[int], Any], start: int, stop: int) -> Any:

@@ -1,13 +1,11 @@
 """A worker's side of `job.sum` and `job.gather`: running the tasks that it is given, and getting the result."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
-from xxhash import xxh3_64_hexdigest
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.generators import generators_kept
@@ -16,7 +14,7 @@ from waypost.elastic.protocol.gathers import CHUNK_BYTES, Call, Place
 from waypost.elastic.protocol.messages import BETWEEN_STEPS, MEETING
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.gathered_values import copy_of, decoded, encoded, pairwise_sum
+from waypost.elastic.worker.gathered_values import copy_of, decoded, encoded, fingerprint, pairwise_sum
 from waypost.elastic.worker.step import EVALUATING, seed_generators
 from waypost.elastic.worker.tracked import BufferCopy, StepUndoLog, TrackedState
 from waypost.errors import UsageError
@@ -44,18 +42,24 @@ class Gatherer:
             return 0 if adds else []
         self._call = place, self._call[1] + 1 if self._call[0] == place else 0
         replica, shard = divmod(loop.rank_and_size[0], self._client.config.policy.replica_size)
-        signature = f"{name[:-1]}{getattr(function, '__qualname__', type(function).__name__)}, {_described(items)})"
         phase, self._is_busy = self._client.phase, True
         self._client.gather_replies.clear()  # a call that was cut short may have left one
         try:
             with _leaving_no_trace(loop, name) as reset, torch.no_grad():
 
-                def value_of(index: int) -> Any:
+                def item_at(index: int) -> Any:
                     self._client.enter(BETWEEN_STEPS)
                     reset()
                     seed_generators(self._client.config.seed, EVALUATING, index)
-                    return copy_of(function(items[index]), adds=adds)
+                    return items[index]
 
+                def value_of(index: int) -> Any:
+                    return copy_of(function(item_at(index)), adds=adds)
+
+                # The first and last items tell a worker that has passed only its own share of them.
+                ends = fingerprint([item_at(0), item_at(len(items) - 1)])
+                described = repr(items) if isinstance(items, range) else f"{len(items)} items with hash {ends}"
+                signature = f"{name[:-1]}{getattr(function, '__qualname__', type(function).__name__)}, {described})"
                 request = gathers.Gather(self._call, adds, len(items), signature, replica)
                 try:
                     result = self._work(request, value_of, loop.any_rank, uploads=not shard)
@@ -144,19 +148,6 @@ def _check_arguments(name: str, function: Any, items: Any) -> None:
             f"{name} takes items with a length and indices, such as a list or a range, not a {type(items).__name__}; "
             "any worker must be able to take any of them"
         )
-
-
-def _described(items: Any) -> str:
-    """Enough about the items to tell a worker that has passed only its own share of them."""
-    if isinstance(items, range):
-        return repr(items)
-    text = f"{len(items)} items"
-    # Indexing a dataset would load samples, and an item may be any object.
-    if isinstance(items, list | tuple | np.ndarray | torch.Tensor):
-        with suppress(UsageError):
-            ends = encoded(copy_of([items[0], items[-1]], adds=False))
-            text += f" with hash {xxh3_64_hexdigest(msgspec.msgpack.encode(ends))[:8]}"
-    return text
 
 
 @contextmanager
