@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import waypost
-from tests.cli.calling import invoke, report
+from tests.cli.calling import invoke, report, rows
 from tests.elastic.clusters import eventually
 from tests.elastic.training import trainer
 from waypost import elastic
@@ -50,6 +50,7 @@ def test_a_root_has_the_logs_of_all_its_runs_for_any_machine(forked, tmp_path, r
     assert [found["step"] for found in listed["checkpoints"]] == [5] and not listed["unfinished"]
     assert report("verify", root, "--all")["ok"] and not report("gc", root, "--force")["removed"]
     invoke("inspect", root)
+    assert "left behind: events" not in " ".join(rows(invoke("convert", root, tmp_path / "out", "--to", "safetensors")))
     assert len(stored(root)) > len(runs[1].events)
 
 

@@ -91,7 +91,7 @@ class ClusterJobs:
         try:
             if call.join(self._timeout):
                 return call.result()
-            reason = f"it has not answered in {self._timeout:g} s"
+            reason = f"it has not answered in {self._timeout:g} s; if that is the dashboard, put http:// before it"
         except WaypostError:
             raise
         except Exception as error:

@@ -25,7 +25,7 @@ _REASONS = (
     (r"(config|params)\.json", "it is no config of transformers, diffusers or timm, so only its settings are read"),
     (r"(?s).*", "it is none of the weights that were read, and no config or tokenizer file"),
 )
-_NATIVE = r"log|checkpoints|swept\.json|tilings\.bin|(manifest|zarr|index-\d+)\.json|(data|own)-\d+\.safetensors"
+_NATIVE = r"log|checkpoints|events|swept\.json|tilings\.bin|(manifest|zarr|index-\d+)\.json|(data|own)-\d+\.safetensors"
 
 
 def leave_unread(contents: Contents, folder: Folder, used: Iterable[str | None]) -> None:
