@@ -95,7 +95,9 @@ def test_lightning_goes_on_from_a_save_amid_or_at_the_end_of_an_epoch(tmp_path, 
 
 def documents(shard):
     number, size = shard
-    return [[(7 * number + 3 * document + at) % VOCABULARY for at in range(8)] for document in range(size)]
+    rows = [[(7 * number + 3 * document + at) % VOCABULARY for at in range(8)] for document in range(size)]
+    # A row's first label is never predicted, but older releases of transformers count it in the mean.
+    return [{"input_ids": row, "labels": [-100, *row[1:]]} for row in rows]
 
 
 def packed(**options):
@@ -125,6 +127,8 @@ def under_the_trainer(rank, root, stop, accumulation, data=packed):
         **({"ddp_backend": "gloo"} if dist.is_initialized() else {}),
     )
     trainer = Trainer(llama(), args, train_dataset=data(), callbacks=[Stopping()], checkpoint_options={"memory": False})
+    # transformers 5.3 has Accelerate divide the loss by the accumulation a second time.
+    args.learning_rate *= trainer.accelerator.gradient_accumulation_steps
     with contextlib.suppress(Stop):
         trainer.train()
     return {name: weight.tolist() for name, weight in trainer.model.state_dict().items()}
@@ -174,3 +178,10 @@ def test_the_trainer_refuses_what_it_could_not_resume(tmp_path):
         under_the_trainer(0, str(tmp_path), 2, 1, lambda: packed(rank=0, world_size=2))
     with pytest.raises(waypost.UsageError, match="only for a stream"):
         under_the_trainer(0, str(tmp_path), 2, 1, lambda: waypost.DataLoader([1], global_batch=1))
+
+
+def test_the_trainer_refuses_a_stock_checkpoint(tmp_path):
+    args = transformers.TrainingArguments(str(tmp_path), max_steps=1, save_steps=1, use_cpu=True, disable_tqdm=True)
+    transformers.Trainer(llama(), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}]).train()
+    with pytest.raises(waypost.MismatchError, match="has no position in a waypost"):
+        under_the_trainer(0, str(tmp_path), 2, 1)

@@ -30,6 +30,7 @@ class StreamBatches:
             )
         self._loader, self._accumulation = loader, accumulation
         self._epoch = self.batches = 0  # the Trainer's epoch, and the batches that it has had in it
+        self._length: int | None = None  # of the epoch, once it has ended
         self._stand_ins: list[tuple[Any, Any]] = []
         # An earlier `train()` may have moved it. If the run goes on from a checkpoint, that sets the position.
         feed_of(loader).begin_epoch(0)
@@ -40,14 +41,30 @@ class StreamBatches:
             end_epoch_if_read(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = iter(self._loader)
+        batches, self._length = iter(self._loader), None
         while has_batch_left(self._loader):
             other, batch = stand_in(self._loader), next(batches)
             if other is not None:
                 self._stand_ins = [*self._stand_ins, (batch, other)][-self._accumulation :]
             self.batches += 1
             yield batch
-        self.batches = 0
+        self._length, self.batches = self.batches, 0
+
+    def epoch_length(self, guess: int) -> int:
+        """`guess`, which also equals the epoch's true length once that is known.
+
+        Older transformers steps on a short last accumulation only if it ends at this length. Otherwise its gradients
+        would go into the next epoch's first step, or be lost with a save between the two.
+        """
+        data = self
+
+        class Length(int):
+            __hash__ = int.__hash__
+
+            def __eq__(self, other: object) -> bool:
+                return other in (guess, data._length)
+
+        return Length(guess)
 
     def stand_in_for(self, batch: Any) -> Any:
         """If `batch` is an empty share, which transformers' models cannot take, a batch of one sample. Else None."""

@@ -332,6 +332,8 @@ class Trainer(transformers.Trainer):
             self._end_epoch(epoch, loop)
             return
         loop["train_dataloader"] = self._resumable
+        if isinstance(self._resumable, StreamBatches):
+            steps_in_epoch = self._resumable.epoch_length(steps_in_epoch)
         if resumes:
             batches = self._resumable.batches
             loop |= {"resume_from_checkpoint": "", "epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
