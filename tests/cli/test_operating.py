@@ -94,7 +94,8 @@ def test_a_job_without_a_root_cannot_save_and_says_so_when_stopped(forked, start
     job = start(endless("loop")[0])
     job.wait_for("step")
     assert "without checkpoint=" in failure("save", status=2)
-    assert any(row.endswith("and the job fails, as it has no checkpoint=") for row in rows(invoke("status")))
+    shown = " ".join(rows(invoke("status")))
+    assert "and the job fails, as it has no checkpoint= if the driver died the same" in shown
     assert rows(invoke("stop"))[0].endswith("; nothing is saved")
 
 

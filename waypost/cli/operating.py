@@ -151,6 +151,7 @@ def _show_status(report: Report) -> None:
         ),
         ("if a node died", _at_risk(report)),
         ("if all died", _lost(report["steps_lost_if_all_die"]) + _fails(report)),
+        ("if the driver died", "the same, since the workers have nowhere to save" * bool(_fails(report))),
         ("draining", some_of(map(_short_id, report["draining"]))),
         ("kept out", some_of(map(_short_id, report["excluded"]))),
         ("event log", report["event_log"]),
