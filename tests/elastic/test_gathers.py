@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -208,6 +209,16 @@ def test_calls_that_cannot_be_right_stop_the_job(forked, call, message):
             call(job, program.model)
 
     with pytest.raises(waypost.JobError, match=message):
+        elastic.run(train, workers=2)
+
+
+def test_items_that_differ_fail_the_job_even_if_the_program_catches_the_error(forked):
+    def train(job):
+        Program(job).run(total=1)
+        with suppress(waypost.UsageError):
+            return job.sum(abs, [job.rank])
+
+    with pytest.raises(waypost.JobError, match="makes the same call with all the items"):
         elastic.run(train, workers=2)
 
 

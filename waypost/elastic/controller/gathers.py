@@ -57,6 +57,7 @@ class _Gathering:
                 "the same call with all the items, and the job shares them out. If an item may differ from load to "
                 "load, pass range(len(items)) and let the function load it"
             )
+            self._state.give_up(error)  # the program may catch its error, and the others' result is wrong too
             self._state.send([worker], gathers.GatherRefused(error))
             return
         self.expected.add(worker)
