@@ -41,10 +41,10 @@ def bytes_of(tensors):
     return {name: tensor.cpu().numpy().tobytes() for name, tensor in tensors.items()}
 
 
-def loop(fault, job, *, sharded=False, clips=True):
+def loop(fault, job, *, sharded=False, clips=True, **fsdp_options):
     model, (inputs, targets) = nn.Sequential(layer(0), layer(1)).to(job.device), data(job.device)
     for part in (*model, model) if sharded else ():
-        fully_shard(part, mesh=job.mesh)
+        fully_shard(part, mesh=job.mesh, **fsdp_options)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
     job.track(model=model, optimizer=optimizer)
     for step in job.steps(STEPS, **BATCHES):

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 from tests.elastic.forked import ForkedCluster
 from tests.elastic.training import events_of
@@ -64,6 +65,12 @@ def test_sharded_replicas_go_on(run, hardware, backend):
     train = partial(programs.loop, sharded=True, clips=hardware.kind != "simulated")
     options = {"replica_size": size, "deterministic": True}
     assert run(train, struck=True, workers=2 * size, **options) == run(train, struck=False, workers=size, **options)
+
+
+def test_sharded_replicas_offload_to_the_cpu(run):
+    train = partial(programs.loop, sharded=True, clips=False, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    options = {"replica_size": 1, "deterministic": True}
+    assert run(train, struck=True, workers=2, **options) == run(train, struck=False, workers=1, **options)
 
 
 def test_a_program_restarts(run, backend, root):
