@@ -227,6 +227,27 @@ def test_a_resume_reads_little_again(stream):
     assert sorted(read + flat(resumed)) == list(range(5000))
 
 
+class Buffered(Stateful):
+    """Its state at a place depends on where it began to read."""
+
+    began = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"began": self.began // 10}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.began = self.at
+
+
+def test_a_readers_state_may_differ_at_the_same_place():
+    loader, read = loader_of(Buffered(), shuffle_buffer=100), []
+    for _ in range(4):
+        read += flat(take(loader, 15))
+        loader = loader_of(Buffered(), loader.state_dict(), shuffle_buffer=100)
+    assert sorted(read) == list(range(600))
+
+
 class Lagging(Stateful):
     def __iter__(self):
         while True:

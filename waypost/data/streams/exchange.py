@@ -2,6 +2,8 @@
 
 import logging
 import threading
+import weakref
+from typing import Any
 
 import torch.distributed as dist
 
@@ -22,7 +24,8 @@ class Exchange:
 
     def __init__(self) -> None:
         self._coordinator: Coordinator | None = None
-        self._group: object = None
+        # Weak, so that a loader does not keep a destroyed group's threads and sockets alive.
+        self._group: weakref.ref[Any] | None = None
         self._rounds = 0
 
     def gather(self, group: dist.ProcessGroup | None, data: bytes) -> list[bytes]:
@@ -33,8 +36,8 @@ class Exchange:
         # After an error the ranks meet anew.
         coordinator, self._coordinator = self._coordinator, None
         try:
-            if coordinator is None or self._group is not group:
-                coordinator, self._group, self._rounds = _meet(group, launcher), group, 0
+            if coordinator is None or self._group != weakref.ref(group):
+                coordinator, self._group, self._rounds = _meet(group, launcher), weakref.ref(group), 0
             self._rounds += 1
             gathered = coordinator.gather_decide(
                 str(self._rounds),

@@ -18,7 +18,7 @@ from waypost.data.streams import huggingface
 from waypost.data.streams.lanes import Lane, default_lanes, look_ahead, size_of, slots_of
 from waypost.data.streams.readers import Readers, Window
 from waypost.data.streams.shards import Shards, ShardSource, StatefulSource, is_datasets_stream
-from waypost.data.streams.stages import Packed, Pass, Shuffled, Stage, changed_data
+from waypost.data.streams.stages import Packed, Pass, Shuffled, Stage, changed_data, checksum_of
 from waypost.errors import MismatchError, UsageError
 
 _log = logging.getLogger("waypost")
@@ -273,7 +273,7 @@ class StreamFeed(Feed):
                     "DataLoader: the ranks are not at the same place in the same stream; give all of them the same "
                     "shards in the same order and the same arguments, and take every batch on all of them"
                 )
-            if any(lanes.setdefault(number, lane) != lane for number, lane in report.lanes.items()):
+            if any(checksum_of(lanes.setdefault(at, lane)) != checksum_of(lane) for at, lane in report.lanes.items()):
                 raise UsageError(
                     "DataLoader: two ranks have read different samples at the same place in the stream; give each of "
                     "them the whole stream, not split by rank, and seed its random draws or use the global generators"

@@ -143,7 +143,8 @@ class StatefulSource(ShardSource):
                 f"DataLoader reads copies of a stream, and this {type(stream).__name__} cannot be copied ({error}); "
                 "open its files in __iter__, or make it in the read function of waypost.Shards"
             ) from error
-        _state_text(self._original)
+        # Of a copy, since asking for a state may open what could then not be copied.
+        _state_text(copy.deepcopy(self._original))
 
     def _open(self, run: Pass, shard: int, start: int) -> Any:
         run.seed_noise("open", shard)

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
@@ -108,7 +107,7 @@ class Chunked(Stage):
             after, stop = chunk[-1][1], index + len(chunk)
             results = self.apply(run, [sample for sample, _ in chunk], index)
             # Shows whether a resume has read the same run again.
-            checksum = zlib.crc32(msgspec.json.encode((after, len(results))))
+            checksum = checksum_of((after, len(results)))
             if done and checksum != expected:
                 break
             for number, result in enumerate(results[done:], done + 1):
@@ -319,6 +318,13 @@ def _tokens_of(sample: Any) -> tuple[Any, Any]:
     if columns.get("attention_mask") is not None and not (kept := np.asarray(columns["attention_mask"], bool)).all():
         return tokens[kept], labels[kept]
     return tokens, labels
+
+
+def checksum_of(cursor: Cursor) -> int:
+    """Of a cursor's numbers. Its strings are readers' own states, which need not be equal at equal places."""
+    if isinstance(cursor, list | tuple):
+        return zlib.crc32(repr([checksum_of(part) for part in cursor]).encode())
+    return cursor if isinstance(cursor, int) else 0
 
 
 def changed_data() -> MismatchError:
