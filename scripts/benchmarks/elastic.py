@@ -39,7 +39,7 @@ from scripts.benchmarks.elastic_trace import (
 from scripts.benchmarks.measure import CORES, judge, show
 from waypost.elastic.driver import registry
 from waypost.elastic.driver.event_log import parse_events
-from waypost.elastic.protocol.messages import AskScale, AskStatus
+from waypost.elastic.protocol.questions import AskScale, AskStatus
 from waypost.runtime.ray_connection import without_api_server
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--uts"]

@@ -17,7 +17,7 @@ from waypost.demo.llama import layer_factories, next_byte_loss
 from waypost.demo.text import passages
 from waypost.elastic.driver import registry
 from waypost.elastic.pipeline.reducer import StageReducer
-from waypost.elastic.protocol.messages import AskScale, AskStatus
+from waypost.elastic.protocol.questions import AskScale, AskStatus
 
 LENGTH, MICROBATCH, ROUND_STEPS = 64, 2, 5
 _PATIENCE_SECONDS = 300

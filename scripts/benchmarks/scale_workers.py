@@ -15,7 +15,7 @@ from scripts.benchmarks.measure import ProcessorTime, judge, show
 from waypost.elastic.controller.events import Draining, End, Event, Heard, KillWorker, LaunchWorker, Lost, Send
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.controller.watchdog import SLOW_STEPS
-from waypost.elastic.protocol import messages
+from waypost.elastic.protocol import messages, questions
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy
 from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.protocol.plans import Copy, LayerInfo, LayerInventory, ModelDescription, StageReport
@@ -156,7 +156,7 @@ class Job:
 
     def tell_status(self) -> None:
         with self._meter:
-            self.nbytes += len(msgspec.msgpack.encode(messages.Answer(self.controller.status())))
+            self.nbytes += len(msgspec.msgpack.encode(questions.Answer(self.controller.status())))
 
     def wait_a_minute(self) -> None:
         """After many losses the controller holds off from growing."""

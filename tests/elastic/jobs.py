@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from waypost import WaypostError, elastic
 from waypost.elastic.driver import registry
 from waypost.elastic.driver.event_log import parse_events
-from waypost.elastic.protocol.messages import AskStatus
+from waypost.elastic.protocol.questions import AskStatus
 
 PATIENCE = 120
 

@@ -32,7 +32,7 @@ from tests.elastic.training import (
     wait_until,
 )
 from waypost import elastic
-from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.protocol.questions import AskScale
 
 ITEMS = range(0, SAMPLES, 4)
 

@@ -16,7 +16,7 @@ from tests.elastic.faults import Fault, suffering
 from tests.elastic.open_ended import until_exists
 from tests.elastic.training import assert_identical, events_of, is_first, logged, trainer, wait_until
 from waypost import elastic
-from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.protocol.questions import AskScale
 from waypost.elastic.worker import group as group_module
 from waypost.elastic.worker.group import AbortableGroup
 

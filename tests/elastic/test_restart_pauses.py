@@ -13,7 +13,7 @@ import torch.distributed as dist
 import waypost
 from tests.elastic.programs import generation, plain_losses, program, signalling
 from waypost.elastic.controller.events import Stop
-from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.protocol.questions import AskScale
 from waypost.errors import JobError, JobStoppedError
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tests.elastic.jobs import RunningJob
 from tests.elastic.training import wait_until
 from tests.ranks import run_ranks
-from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.protocol.questions import AskScale
 
 SAMPLES = 50
 # Schedules of `n` steps, whose rate at many a step is also that of one with another length.

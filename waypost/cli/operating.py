@@ -36,7 +36,7 @@ def status(
 ) -> None:
     """Show a running job's workers, step and goodput, and what would be lost if a node died now."""
     with failing_in_one_line():
-        from waypost.elastic.protocol.messages import AskStatus
+        from waypost.elastic.protocol.questions import AskStatus
 
         report: Report | None = _ask(job, address, AskStatus(), timeout)
         while report is not None:
@@ -56,7 +56,7 @@ def scale(
     """Change how many workers a running job has. No step is lost."""
     with failing_in_one_line():
         from waypost.elastic.driver.arguments import bounds_of
-        from waypost.elastic.protocol.messages import AskScale
+        from waypost.elastic.protocol.questions import AskScale
 
         least, most = bounds_of(workers)
         answer = _ask(job, address, AskScale(most, least if ":" in workers else None), timeout)
@@ -68,7 +68,7 @@ def drain(
 ) -> None:
     """Move a running job off a node at the next step boundary, and keep it off."""
     with failing_in_one_line():
-        from waypost.elastic.protocol.messages import AskDrain
+        from waypost.elastic.protocol.questions import AskDrain
 
         print_report(_ask(job, address, AskDrain(printable(node)[:1000]), timeout), _show_drained, as_json)
 
@@ -78,7 +78,7 @@ def undrain(
 ) -> None:
     """Let a running job use a node again that was drained, or is kept out for its failures."""
     with failing_in_one_line():
-        from waypost.elastic.protocol.messages import AskUndrain
+        from waypost.elastic.protocol.questions import AskUndrain
 
         print_report(_ask(job, address, AskUndrain(printable(node)[:1000]), timeout), _show_undrained, as_json)
 
@@ -88,7 +88,7 @@ def save(
 ) -> None:
     """Have a running job save at its next step boundary, and wait until the root has that step."""
     with failing_in_one_line():
-        from waypost.elastic.protocol.messages import AskSave
+        from waypost.elastic.protocol.questions import AskSave
 
         print_report(_ask(job, address, AskSave(timeout), timeout), _show_saved, as_json)
 
@@ -98,7 +98,7 @@ def stop(
 ) -> None:
     """Have a running job save at its next step boundary and end, and wait for that. The same `run` resumes it."""
     with failing_in_one_line():
-        from waypost.elastic.protocol.messages import AskStop
+        from waypost.elastic.protocol.questions import AskStop
 
         print_report(_ask(job, address, AskStop(timeout), timeout), _show_stopped, as_json)
 
@@ -111,7 +111,7 @@ def _ask(job: str | None, address: str | None, question: Any, timeout: float) ->
 
 def _next_status(job: str, address: str | None, timeout: float) -> Report | None:
     """Wait for `--watch`'s interval and ask for the status again. None once the job has ended."""
-    from waypost.elastic.protocol.messages import AskStatus
+    from waypost.elastic.protocol.questions import AskStatus
 
     try:
         # A job that is ending is listed for a while after it has stopped answering.

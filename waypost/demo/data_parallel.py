@@ -16,7 +16,7 @@ import msgspec
 from waypost import elastic
 from waypost.demo.runner import EVENTS_FILE, SILENCE_SECONDS, Demo, Event, EventNarrator, start_job
 from waypost.elastic.driver import registry
-from waypost.elastic.protocol.messages import AskScale, AskStatus
+from waypost.elastic.protocol.questions import AskScale, AskStatus
 from waypost.errors import DeadlineError, some_of
 
 STEPS, ADD_AT, KILL_MIDWAY, KILL_BETWEEN = 30, 8, 16, 24

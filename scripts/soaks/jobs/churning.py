@@ -10,7 +10,7 @@ from scripts.soaks.jobs import command, require
 from scripts.soaks.jobs.gauges import Gauge
 from scripts.soaks.jobs.nodes import ForkedNodes, RayNodes
 from scripts.soaks.jobs.stage import Stage
-from waypost.elastic.protocol.messages import AskDrain, AskSave, AskScale, AskUndrain
+from waypost.elastic.protocol.questions import AskDrain, AskSave, AskScale, AskUndrain
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 

@@ -7,7 +7,7 @@ import pytest
 import waypost
 from waypost.elastic.driver import registry
 from waypost.elastic.driver.servers import ControlServer
-from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.protocol.questions import AskScale
 from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder
 
 

@@ -23,7 +23,7 @@ from tests.elastic.training import assert_identical, events_of, is_first, wait_u
 from waypost import elastic
 from waypost.elastic.controller.events import Stop
 from waypost.elastic.driver import registry
-from waypost.elastic.protocol.messages import AskScale, AskStatus
+from waypost.elastic.protocol.questions import AskScale, AskStatus
 
 NOISY = Setup(4, is_noisy=True)
 

@@ -14,7 +14,7 @@ from tests.elastic.forked import ForkedCluster
 from tests.elastic.replicas.model import fsdp, trainer
 from tests.elastic.training import assert_identical, events_of, is_first, logged, wait_until
 from waypost import elastic
-from waypost.elastic.protocol.messages import AskDrain, AskSave, AskScale, AskStop
+from waypost.elastic.protocol.questions import AskDrain, AskSave, AskScale, AskStop
 from waypost.elastic.report.entries import entry_of
 from waypost.elastic.report.timeline import Timeline
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from waypost.elastic.driver import registry
 from waypost.elastic.driver.registry import Contact
-from waypost.elastic.protocol.messages import AskEvents, Question
+from waypost.elastic.protocol.questions import AskEvents, Question
 from waypost.elastic.report import log_files
 from waypost.elastic.report.log_files import Fetched, Source
 from waypost.errors import NotFoundError, PeerError, UsageError, WaypostError, did_you_mean

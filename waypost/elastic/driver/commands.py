@@ -15,9 +15,18 @@ from waypost.elastic.controller.saving import MAX_REQUESTS
 from waypost.elastic.driver import arguments
 from waypost.elastic.driver.event_log import finite
 from waypost.elastic.driver.servers import Asked
-from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import RESTART
-from waypost.elastic.protocol.messages import Answer, Hello
+from waypost.elastic.protocol.messages import Hello
+from waypost.elastic.protocol.questions import (
+    Answer,
+    AskDrain,
+    AskEvents,
+    AskSave,
+    AskScale,
+    AskStatus,
+    AskStop,
+    AskUndrain,
+)
 from waypost.errors import UsageError, some_of
 from waypost.runtime.deadlines import start_daemon
 
@@ -64,7 +73,7 @@ class Commands:
                 _reply(asked, Answer(error=str(error)))
         for number in [number for number, waiting in self._waiting.items() if monotonic() > waiting.until]:
             asked = self._waiting.pop(number).asked
-            what = "stopping" if isinstance(asked.question, messages.AskStop) else "to save as soon as it can"
+            what = "stopping" if isinstance(asked.question, AskStop) else "to save as soon as it can"
             _reply(asked, self._failure(f"the time is up, and the job is still {what}"))
 
     def observe(self, action: events.Action) -> None:
@@ -80,23 +89,23 @@ class Commands:
 
     def _take(self, asked: Asked, batch: list[events.Event], log: Path) -> None:
         match question := asked.question:
-            case messages.AskStatus():
+            case AskStatus():
                 report = {"event_log": str(log), **self._controller.status()}
-            case messages.AskScale():
+            case AskScale():
                 report = self._scale(question, batch)
-            case messages.AskDrain(name):
+            case AskDrain(name):
                 report = self._drain(name, batch)
-            case messages.AskUndrain(name):
+            case AskUndrain(name):
                 report = self._undrain(name, batch)
-            case messages.AskEvents(offset):
+            case AskEvents(offset):
                 start_daemon("waypost-answer", partial(_send_events, asked, log, offset))
                 return
-            case messages.AskSave() | messages.AskStop():
+            case AskSave() | AskStop():
                 batch.append(self._wait(asked, question))
                 return
         _reply(asked, Answer(finite({"job": self._name, **report})))
 
-    def _scale(self, question: messages.AskScale, batch: list[events.Event]) -> dict[str, Any]:
+    def _scale(self, question: AskScale, batch: list[events.Event]) -> dict[str, Any]:
         state = self._state
         least, most = state.least if question.least is None else question.least, question.most
         if question.least is None and most < least:
@@ -126,8 +135,8 @@ class Commands:
         batch.append(events.Undrain(node))
         return {"node": node}
 
-    def _wait(self, asked: Asked, question: messages.AskSave | messages.AskStop) -> events.Event:
-        policy, is_save = self._state.policy, isinstance(question, messages.AskSave)
+    def _wait(self, asked: Asked, question: AskSave | AskStop) -> events.Event:
+        policy, is_save = self._state.policy, isinstance(question, AskSave)
         if is_save and not policy.has_root and policy.mode != RESTART:
             raise UsageError("the job has no root to save to, since it was started without checkpoint=")
         if len(self._waiting) >= MAX_REQUESTS:
@@ -137,7 +146,7 @@ class Commands:
 
     def _last_answer(self, waiting: _Waiting) -> Answer:
         state, end = self._state, self._end
-        if isinstance(waiting.asked.question, messages.AskSave):
+        if isinstance(waiting.asked.question, AskSave):
             is_saved = state.durable is not None and state.durable >= waiting.step
             return self._saved() if is_saved else self._failure(f"the job has ended first ({end.error or 'finished'})")
         if end.error and not end.stopped:

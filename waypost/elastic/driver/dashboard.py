@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from waypost.elastic.driver.cluster_registry import ClusterJobs
-from waypost.elastic.protocol.messages import Question
+from waypost.elastic.protocol.questions import Question
 from waypost.elastic.report import log_files
 from waypost.elastic.report.log_files import Fetched, Source
 from waypost.errors import NotFoundError, PeerError, WaypostError, decode_error, encode_error

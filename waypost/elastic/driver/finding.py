@@ -8,7 +8,7 @@ from typing import Any
 from waypost.elastic.driver import registry
 from waypost.elastic.driver.cluster_registry import ClusterJobs
 from waypost.elastic.driver.dashboard import DashboardJobs
-from waypost.elastic.protocol.messages import Question
+from waypost.elastic.protocol.questions import Question
 from waypost.elastic.report import log_files
 from waypost.errors import NotFoundError, PeerError, UsageError
 

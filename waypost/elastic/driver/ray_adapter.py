@@ -17,8 +17,8 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from waypost.elastic.controller.events import Draining, Event, Lost, Placed, Stop
-from waypost.elastic.driver.actor import actor_class, actor_options, dies_with_driver, withdraw_pending
 from waypost.elastic.driver.ownership import await_last_job
+from waypost.elastic.driver.ray_actor import actor_class, actor_options, dies_with_driver, withdraw_pending
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
 from waypost.runtime.deadlines import start_daemon

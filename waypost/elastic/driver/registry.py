@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from waypost.elastic.protocol.messages import Answer, AskSave, AskStop, Question
+from waypost.elastic.protocol.questions import Answer, AskSave, AskStop, Question
 from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder
 from waypost.errors import JobError, NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
 from waypost.runtime.descriptors import File

@@ -12,16 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from waypost.elastic.controller.events import Event, Heard, Lost, PulseFelt
-from waypost.elastic.protocol.messages import (
-    MAX_MESSAGE_BYTES,
-    Answer,
-    FromWorker,
-    Hello,
-    Lifeline,
-    Pulse,
-    Question,
-    ToWorker,
-)
+from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, FromWorker, Hello, Lifeline, Pulse, ToWorker
+from waypost.elastic.protocol.questions import Answer, Question
 from waypost.runtime.descriptors import listen
 from waypost.runtime.sockets import MALFORMED, Listener, framed, receive, send, shut_down
 

@@ -1,6 +1,6 @@
 """The messages of `job.sum` and `job.gather`. A worker gets one answer to each request, so no queue can grow."""
 
-from msgspec import Struct
+from waypost.elastic.protocol import Message
 
 CHUNK_BYTES = 1 << 20
 MAX_BYTES = 1 << 30  # of all the values of one call, which pass through the driver's memory
@@ -15,11 +15,7 @@ RETURNED: Place = (1 << 62, 1, 0)
 Call = tuple[Place, int]
 
 
-class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
-
-
-class Gather(_Message, frozen=True):
+class Gather(Message, frozen=True):
     """The worker has come to a call, and asks for work or for the result."""
 
     call: Call
@@ -29,7 +25,7 @@ class Gather(_Message, frozen=True):
     replica: int
 
 
-class GatherUpload(_Message, frozen=True):
+class GatherUpload(Message, frozen=True):
     """A chunk of the value of the worker's task. The last one asks for more work, or for the result."""
 
     call: Call
@@ -37,7 +33,7 @@ class GatherUpload(_Message, frozen=True):
     is_last: bool
 
 
-class GatherFetch(_Message, frozen=True):
+class GatherFetch(Message, frozen=True):
     """Asks for the next chunk of what `GatherData` has begun to send."""
 
     call: Call
@@ -45,20 +41,20 @@ class GatherFetch(_Message, frozen=True):
     offset: int
 
 
-class Passed(_Message, frozen=True):
+class Passed(Message, frozen=True):
     """The worker will make no call that comes before this place. A vote says that too."""
 
     place: Place
 
 
-class GatherTask(_Message, frozen=True):
+class GatherTask(Message, frozen=True):
     """Run the function on these items. All workers of a replica get the same task."""
 
     start: int
     stop: int
 
 
-class GatherData(_Message, frozen=True):
+class GatherData(Message, frozen=True):
     """A chunk of the result; or of the list of all tasks' sums, which the worker is to add up as its next task."""
 
     is_result: bool
@@ -66,7 +62,7 @@ class GatherData(_Message, frozen=True):
     size: int  # of all chunks together
 
 
-class GatherRefused(_Message, frozen=True):
+class GatherRefused(Message, frozen=True):
     error: str
 
 

@@ -1,4 +1,4 @@
-"""The messages between the workers, the controller and the commands. They are typed MessagePack, never pickles.
+"""The messages between the workers and the controller. They are typed MessagePack, never pickles.
 
 A step is a count: a worker that holds step n has applied n updates, and works on the one numbered n. A generation is
 one membership of the workers' group. A message that names an older generation is ignored.
@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost.elastic.protocol import gathers
+from waypost.elastic.protocol import Message, gathers
 from waypost.elastic.protocol.plans import LayerInventory, LayerTask, Outcome, Plan, StageReport
 
 MAX_MESSAGE_BYTES = 4 << 20
@@ -36,11 +36,7 @@ TRAIN, HAND_OVER, SAVE_ONLY, FINISH = "train", "hand over", "secure", "finish"
 FAN_OUT = 64
 
 
-class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
-
-
-class Hello(_Message, frozen=True):
+class Hello(Message, frozen=True):
     """The first message on a worker's control connection."""
 
     worker: int
@@ -50,25 +46,25 @@ class Hello(_Message, frozen=True):
     pid: int
 
 
-class Lifeline(_Message, frozen=True):
+class Lifeline(Message, frozen=True):
     """The first message on a worker's second connection, whose end makes the kernel kill the worker."""
 
     worker: int
 
 
-class Pulse(_Message, frozen=True):
+class Pulse(Message, frozen=True):
     """The first message on the connection by which a loop's worker shows that its process runs."""
 
     worker: int
 
 
-class Doing(_Message, frozen=True):
+class Doing(Message, frozen=True):
     """The answer to a `Probe`."""
 
     what: str
 
 
-class Beat(_Message, frozen=True):
+class Beat(Message, frozen=True):
     """A worker's heartbeat. All fields but `phase`, `progress` and `stack` are for restart mode."""
 
     phase: str
@@ -82,7 +78,7 @@ class Beat(_Message, frozen=True):
     device_held_up: bool = False  # whether the probes reached the GPU, which they do not while a call blocks CUDA
 
 
-class Ready(_Message, frozen=True):
+class Ready(Message, frozen=True):
     """The worker is in no group, and waits for the controller's next order."""
 
     holds: int | None = None  # the step of its state, if it has one
@@ -94,14 +90,14 @@ class Ready(_Message, frozen=True):
     replica: int = 0  # the sharded replica that it is in; 0 if it is loose, or the job has none
 
 
-class Joined(_Message, frozen=True):
+class Joined(Message, frozen=True):
     """The worker has connected to its generation, and has the job's state."""
 
     generation: int
     nbytes: int = 0  # the bytes that it received, if it had to be healed
 
 
-class Vote(_Message, frozen=True):
+class Vote(Message, frozen=True):
     """The worker has the reduced gradients of this step, and will apply them once the controller sends `Commit`."""
 
     generation: int
@@ -118,14 +114,14 @@ class Vote(_Message, frozen=True):
     data_report: bytes = b""  # how far it has read a stream, which spares the others from reading that too
 
 
-class Broken(_Message, frozen=True):
+class Broken(Message, frozen=True):
     """The worker has voted and waits for the decision, but data that it sent to a peer has not arrived."""
 
     generation: int
     fault: str
 
 
-class Saved(_Message, frozen=True):
+class Saved(Message, frozen=True):
     """A save to the root has ended. It has succeeded if `error` is empty."""
 
     step: int
@@ -135,7 +131,7 @@ class Saved(_Message, frozen=True):
     is_hopeless: bool = False  # the store can never work as it is configured, so a retry cannot help
 
 
-class Restored(_Message, frozen=True):
+class Restored(Message, frozen=True):
     """What the program's Checkpointer found in restart mode, or what a sharded replica has restored."""
 
     generation: int
@@ -146,11 +142,11 @@ class Restored(_Message, frozen=True):
     root_step: int | None = None  # of the root's newest finite checkpoint
 
 
-class PreemptionNotice(_Message, frozen=True):
+class PreemptionNotice(Message, frozen=True):
     cause: str  # the name of the signal that the worker got
 
 
-class Failed(_Message, frozen=True):
+class Failed(Message, frozen=True):
     """The user's function has raised, or the worker's GPU has failed."""
 
     summary: str
@@ -162,14 +158,14 @@ class Failed(_Message, frozen=True):
     device_failed: bool = False  # its GPU runs no more kernels, so its process is of no more use
 
 
-class Returned(_Message, frozen=True):
+class Returned(Message, frozen=True):
     """The user's function has returned."""
 
     generation: int
     lacks_model: bool = False  # a pipeline gave its weights to another rank, so this worker's value cannot be the job's
 
 
-class Note(_Message, frozen=True):
+class Note(Message, frozen=True):
     """An event for the job's event log."""
 
     kind: str
@@ -177,7 +173,7 @@ class Note(_Message, frozen=True):
     warning: str = ""
 
 
-class Share(_Message, frozen=True):
+class Share(Message, frozen=True):
     """A key and value that the driver relays to all members of the generation, including the sender."""
 
     generation: int
@@ -205,7 +201,7 @@ FromWorker = (
 )
 
 
-class RestoreState(_Message, frozen=True):
+class RestoreState(Message, frozen=True):
     """No worker holds the state: restore it from the root, or start afresh, and then send `Ready` again."""
 
     # A pipeline's worker loads nothing. It only reports the root's newest checkpoint that is not among these.
@@ -215,7 +211,7 @@ class RestoreState(_Message, frozen=True):
     share: tuple[int, int] = (0, 1)
 
 
-class Save(_Message, frozen=True):
+class Save(Message, frozen=True):
     """An order to save this step to the root."""
 
     step: int
@@ -233,7 +229,7 @@ class MemberPosition(Struct, frozen=True, array_like=True):
     nodes: int = 1
 
 
-class Assemble(_Message, frozen=True):
+class Assemble(Message, frozen=True):
     """An order for a loose worker to join a new replica, call the function in it, and send `Ready` from its loop."""
 
     replica: int  # counts from 1, and is never used again
@@ -242,13 +238,13 @@ class Assemble(_Message, frozen=True):
     purpose: str = TRAIN  # with `SAVE_ONLY` the workers, which may be of any number, only save their snapshot
 
 
-class Disband(_Message, frozen=True):
+class Disband(Message, frozen=True):
     """The replica is over: leave the function, keep the shard, and send `Ready` as a loose worker."""
 
     replica: int
 
 
-class Form(_Message, frozen=True):
+class Form(Message, frozen=True):
     """An order to join a new generation. `split_form` cuts it down to each member's `position` and part of `plan`."""
 
     generation: int
@@ -268,19 +264,19 @@ class Form(_Message, frozen=True):
     snapshot_term: int = 0  # if not 0, a sharded replica that is now alone begins with a snapshot, under this term
 
 
-class Revoke(_Message, frozen=True):
+class Revoke(Message, frozen=True):
     """The generation is over: abort the step that is under way, leave the group and send `Ready`."""
 
     generation: int
 
 
-class DiscardLayers(_Message, frozen=True):
+class DiscardLayers(Message, frozen=True):
     """A pipeline's worker must discard its copies of these layers, because replicas of them differ."""
 
     layers: list[int]
 
 
-class Commit(_Message, frozen=True):
+class Commit(Message, frozen=True):
     """Every member has voted, so the step counts: apply it."""
 
     generation: int
@@ -299,39 +295,39 @@ class Commit(_Message, frozen=True):
     data_reports: list[bytes] = []
 
 
-class ReduceAgain(_Message, frozen=True):
+class ReduceAgain(Message, frozen=True):
     """A member's vote was `stale`: reduce the gradients once more, and vote again."""
 
     generation: int
     step: int
 
 
-class Pause(_Message, frozen=True):
+class Pause(Message, frozen=True):
     """In restart mode: save at the next step boundary, leave the program and send `Ready`."""
 
     generation: int
 
 
-class SaveNext(_Message, frozen=True):
+class SaveNext(Message, frozen=True):
     """In restart mode, for rank 0: make the program's next snapshot a save."""
 
 
-class Release(_Message, frozen=True):
+class Release(Message, frozen=True):
     """The last step is durable, so the worker may run the code after its loop."""
 
     rank: int
     world_size: int
 
 
-class Leave(_Message, frozen=True):
+class Leave(Message, frozen=True):
     """The job is over: return the function's value to Ray."""
 
 
-class Probe(_Message, frozen=True):
+class Probe(Message, frozen=True):
     """A step is overdue: say at once what the worker is `Doing`."""
 
 
-class Ping(_Message, frozen=True):
+class Ping(Message, frozen=True):
     """Shows the workers that the driver is alive."""
 
 
@@ -356,52 +352,6 @@ ToWorker = (
 )
 # The messages that a worker acts on at once, on its client's thread.
 Signal = Revoke | Pause | Disband
-
-
-class AskStatus(_Message, frozen=True):
-    """From `waypost status`."""
-
-
-class AskScale(_Message, frozen=True):
-    """From `waypost scale`. With no `least`, the minimum stays as it is, and `most` may not go below it."""
-
-    most: int
-    least: int | None = None
-
-
-class AskDrain(_Message, frozen=True):
-    node: str  # a node's id or the start of one, its address or its host name
-
-
-class AskUndrain(_Message, frozen=True):
-    node: str
-
-
-class AskSave(_Message, frozen=True):
-    """From `waypost save`. It is answered once the root has the steps so far, or after `seconds`."""
-
-    seconds: float
-
-
-class AskStop(_Message, frozen=True):
-    """From `waypost stop`. It is answered once the job has ended, or after `seconds`."""
-
-    seconds: float
-
-
-class AskEvents(_Message, frozen=True):
-    """From `waypost report`: a part of this run's event log, from that byte on."""
-
-    offset: int = 0
-
-
-class Answer(_Message, frozen=True):
-    report: dict[str, Any] = {}
-    error: str = ""
-    is_failure: bool = False  # the error is the job's, and no fault of the question
-
-
-Question = AskStatus | AskScale | AskDrain | AskUndrain | AskSave | AskStop | AskEvents
 
 
 def split_form(form: Form) -> Iterator[tuple[int, Form]]:

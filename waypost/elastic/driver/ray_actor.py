@@ -100,8 +100,8 @@ def actor_class() -> type:
             self._is_running = True
             try:
                 found = import_module("waypost").__version__
-                from waypost.elastic.driver.actor import withdraw_pending
                 from waypost.elastic.driver.lifeline import tie_to_driver
+                from waypost.elastic.driver.ray_actor import withdraw_pending
                 from waypost.elastic.worker_main import work
             except ImportError as error:
                 raise ImportError(f"{where} cannot import waypost ({error}); {advice}") from None
