@@ -161,7 +161,7 @@ def read_on_one_rank(rank):
     group = dist.new_group()
     if rank == 0:
         group.set_timeout(datetime.timedelta(seconds=0.2))
-        with pytest.raises(waypost.DeadlineError, match=r"no word from rank 1 .* rank=0, world_size=1"):
+        with pytest.raises(waypost.DeadlineError, match="one rank alone takes rank=0, world_size=1"):
             take(loader_of(numbers(), lanes=2, group=group), 1)
     dist.barrier()
 
