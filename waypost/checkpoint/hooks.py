@@ -92,6 +92,10 @@ class Launcher(Observer):
         # How often this rank has begun to meet the others of the default group.
         self.meetings = 0
 
+    def store_of(self, group: Any) -> Any:
+        """The store through which a process group's ranks coordinate. It may wait for the group's rank 0."""
+        return group.get_group_store()
+
     def meeting(self, group: Any) -> None:
         """Called before this rank waits, outside a collective, for all ranks of a process group."""
 

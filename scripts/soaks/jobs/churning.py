@@ -197,17 +197,13 @@ class Churn:
             self._struck.append(victim)
 
     def _controller_loss(self):
-        """Unless other faults of the burst have taken the state, a loop loses one step at most, and no snapshot."""
+        """Unless other faults of the burst have taken the state, this costs one step at most."""
         job, is_alone = self._job, not self._struck
         job.process.signal(signal.SIGKILL)
         self._stage.see_out(job)
         resumed = self._start_again()
         last = max((event["step"] + 1 for event in job.of_kind("step")[-1:]), default=0)
-        # A worker that was only stalled may have been given up on, and that may have broken every replica.
-        is_alone = is_alone and not any(event["step"] >= last for event in job.of_kind("frozen"))
-        snapshots = [event["step"] for event in job.of_kind("snapshot") if event.get("levels")]
-        least = max(snapshots[-1:], default=0) if job.of_kind("started")[0]["mode"] == "restart" else last - 1
-        require(not is_alone or resumed >= least, f"{job.name} was killed at step {last}; the next got {resumed}")
+        require(not is_alone or resumed >= last - 1, f"{job.name} was killed at step {last}; the next got {resumed}")
 
     def _controller_stop(self):
         self._job.process.signal(signal.SIGTERM)

@@ -18,6 +18,7 @@ from waypost.elastic.driver import ray_adapter
 from waypost.elastic.driver.event_log import parse_events
 from waypost.elastic.driver.lifeline import tie_to_driver
 from waypost.elastic.orphans import loop as orphaned_loop
+from waypost.elastic.restart import orphaned as orphaned_program
 from waypost.elastic.worker import orphan_board
 from waypost.universal_format.storage import LocalStorage
 
@@ -85,10 +86,11 @@ def writers(folder):
 
 
 def impatient(train):
-    """Shortens what the workers wait for each other."""
+    """Shortens what the workers wait for each other, and for a program to pause."""
 
     def run(job):
         orphan_board.silence_of.__code__ = (lambda policy: 3.0).__code__
+        orphaned_program._PAUSE_SECONDS = 0.0
         return train(job)
 
     return run

@@ -24,6 +24,7 @@ from tests.elastic.pipeline import model as pipelines
 from tests.elastic.replicas import model as sharded
 from tests.elastic.training import events_of, is_first, wait_until
 from waypost import elastic
+from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.elastic.protocol.messages import Commit
 
 
@@ -123,6 +124,61 @@ def test_a_shard_that_no_worker_has_comes_from_the_snapshot(tmp_path, root, kill
     job.kill_driver()
     job.await_workers()
     assert_shards_saved(root, STEP)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_shards_that_were_kept_from_broken_replicas_are_saved(tmp_path, root, killable, forked, is_mixed):
+    """No replica is whole, and there is no snapshot. With `is_mixed`, one of them breaks only with the driver."""
+
+    def train(job):
+        if not is_first(tmp_path, f"call {job.worker}"):
+            (tmp_path / f"again {job.worker}").touch()
+            time.sleep(FOR_EVER)
+
+        def stop(job):
+            (tmp_path / f"rank {job.rank} {job.worker}").touch()
+            time.sleep(FOR_EVER)
+
+        sharded.trainer(FOR_EVER, disturb=stopping_at(tmp_path, "backward", stop))(job)
+
+    job = killable(train, reached=4, workers=4, replica_size=2, snapshot_every=FOR_EVER)
+    lost = [int(eventually(lambda r=r: list(tmp_path.glob(f"rank {r} *")))[0].name.split()[2]) for r in (0, 3)]
+    for worker in lost[: 2 - is_mixed]:
+        job.workers[worker].kill()
+    eventually(lambda: len(list(tmp_path.glob("again *"))) >= 2 - is_mixed)
+    if is_mixed:
+        job.freeze(lost[1])
+    job.kill_driver()
+    job.await_workers()
+    assert_shards_saved(root, STEP)
+    result = elastic.run(sharded.trainer(8), workers=2, replica_size=2, checkpoint=root)
+    sharded.assert_close(result.value, sharded.plain(8)[0])
+
+
+def test_restart_mode_loses_no_step_while_its_snapshots_are_behind(tmp_path, root, killable):
+    """The snapshots from `STEP` on are held up until the driver has died."""
+
+    def disturb(job, step, moment):
+        if moment == "set-up":
+            finalize, snapshot = Finalizer.finalize, waypost.Checkpointer.snapshot
+
+            def slowly(finalizer, planned, *rest):
+                wait_until(lambda: planned.request.step < STEP or job._client.is_orphaned)
+                return finalize(finalizer, planned, *rest)
+
+            Finalizer.finalize = slowly
+            waypost.Checkpointer.snapshot = lambda it, step, block: snapshot(it, step)
+        elif (step, moment) == (STEP + 3, "forward"):
+            reach(tmp_path, job)
+            once_orphaned(job)
+
+    job = killable(programs.program("fsdp", FOR_EVER, disturb), reached=2, workers=2, mode="restart")
+    job.kill_driver()
+    job.await_workers()
+    assert saved_steps(root) >= STEP + 3
+    losses = [*map(float, waypost.load(root)["losses"]["text"].split())]
+    assert losses == pytest.approx(programs.plain_losses(saved_steps(root)), rel=1e-4)
+    assert not list(root.glob("orphans-*"))
 
 
 @pytest.mark.parametrize("frozen", [[], [1]])

@@ -72,8 +72,8 @@ class Coordinator:
         if self.size > 1:
             if launcher is not None and group is dist.group.WORLD:
                 launcher.meetings += 1
-            self._session, get_store = prefix, group.get_group_store
-            self._kv = supervise(lambda: KeyValue(get_store()), timeout, lambda _: self._raise_if_disbanded())
+            self._session, get_store = prefix, (launcher or Launcher()).store_of
+            self._kv = supervise(lambda: KeyValue(get_store(group)), timeout, lambda _: self._raise_if_disbanded())
             self._session = supervise(self._rendezvous, timeout)
 
     @property

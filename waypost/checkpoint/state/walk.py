@@ -85,6 +85,13 @@ class Leaf(Struct, gc=False):
     packed: bool = False
 
 
+class WalkedState:
+    """The leaves of an earlier walk. In a state it stands for the objects that were walked, which may be gone."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves = leaves
+
+
 def checked_state(state: Any) -> Any:
     if not isinstance(state, Mapping):
         raise UsageError(f'state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
@@ -176,6 +183,8 @@ class StateWalk:
                 and self.leaves[first].tensor is None
             ):
                 self.leaves[first].origin = kind
+        elif isinstance(value, WalkedState):
+            self.leaves += map(replace, value.leaves)  # copies, since a save swaps their tensors
         elif isinstance(value, DataLoader):
             raise _unstorable(path, "torch's DataLoader keeps no position; waypost.DataLoader does")
         else:

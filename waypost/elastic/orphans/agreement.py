@@ -22,10 +22,10 @@ from waypost.checkpoint import hooks
 from waypost.checkpoint.device import streams
 from waypost.elastic.orphans.holder import Choice, Holder
 from waypost.elastic.worker.controller_client import ControllerClient, summary_of
+from waypost.elastic.worker.group import host_store
 from waypost.elastic.worker.orphan_board import Assignment, Board, Offer, Round, Silences, silence_of, step_in
 from waypost.errors import FencedError, WaypostError
 from waypost.runtime.deadlines import BackgroundCall, supervise
-from waypost.runtime.descriptors import listen
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.run_log import EpochWriter
@@ -213,11 +213,8 @@ class Leader:
             return True
         address = ("", 0)
         if len(choice.members) > 1:
-            # Given only an address, torch's store would listen on every interface.
-            listener = listen(self._client.address)
-            address = self._client.address, listener.getsockname()[1]
-            options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-            self._store = vars(dist)["TCPStore"](*address, None, True, **options)
+            self._store = host_store(self._client.address)
+            address = self._client.address, self._store.port
         self._round = replace(self._round, assignment=Assignment(choice.step, term, choice.members, address))
         return True
 

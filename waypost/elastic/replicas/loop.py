@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch.distributed as dist
 
 from waypost.checkpoint.device import streams
+from waypost.checkpoint.state.placement import Placer
+from waypost.checkpoint.state.walk import StateWalk, WalkedState
 from waypost.elastic.data_parallel.healing import KeptState, keep, refill
 from waypost.elastic.data_parallel.loop import DataParallelLoop
 from waypost.elastic.data_parallel.step import DataParallelStep
@@ -24,6 +26,7 @@ from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import Step, StepAttempt, shares
 from waypost.elastic.worker.tracked import StepUndoLog, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
+from waypost.universal_format.manifest import name_of
 
 
 class KeptShard(NamedTuple):
@@ -32,6 +35,10 @@ class KeptShard(NamedTuple):
     step: int
     rank: int
     state: KeptState
+    # What it takes to save the shard if the driver dies. `walked` has the same tensors as `state`.
+    walked: WalkedState
+    metrics: dict[str, float]
+    writer: CheckpointClient
 
 
 class ShardedLoop(DataParallelLoop):
@@ -51,7 +58,7 @@ class ShardedLoop(DataParallelLoop):
         self._sharding.check(TrackedState(state))
         super().__init__(client, state, self._sharding.split(batches), total)
         # It is copied into the state only once it is known to be needed, since the job has usually gone on.
-        self._kept = kept
+        self.kept = kept
         if kept is not None:
             self.number, self._has_state = kept.step, True
         refuse_replica_collectives(lambda: self.rank_and_size is not None and not call.over.is_set())
@@ -83,7 +90,7 @@ class ShardedLoop(DataParallelLoop):
     def standing(self) -> Standing:
         # A broken replica's function is ending, perhaps with half an update. A kept shard is not in the state yet.
         found = super().standing()
-        return found._replace(has_state=found.has_state and self._kept is None and not self._call.over.is_set())
+        return found._replace(has_state=found.has_state and self.kept is None and not self._call.over.is_set())
 
     def parts(self) -> tuple[dict[int, Version], int]:
         return {self._call.groups.rank: (self.number, 0)}, self._call.groups.size
@@ -95,8 +102,8 @@ class ShardedLoop(DataParallelLoop):
 
     def keep_shard(self) -> KeptShard | None:
         """Once the function has ended early: this worker's shard, if that is exactly the one of a step boundary."""
-        if self._kept is not None:
-            return self._kept
+        if self.kept is not None:
+            return self.kept
         self._sharding.reshard()
         attempt, self._attempt = self._attempt, None
         # Between a commit and the end of the loop's body, nothing tells how much of the update is done.
@@ -105,7 +112,14 @@ class ShardedLoop(DataParallelLoop):
             is_torn = self._undo_log.restore()
         if is_torn or not self._has_state or self.is_released:
             return None
-        return KeptShard(self.number, self._call.groups.rank, keep(self.state, self._checkpoints))
+        kept, leaves = keep(self.state, self._checkpoints), StateWalk(self.state, Placer()).leaves
+        for leaf in leaves:
+            if leaf.tensor is not None:
+                shard = kept.shards.get(name_of(leaf.path)) or kept.shards[name_of(leaf.alias_of or ())]
+                leaf.origin = leaf.origin or leaf.tensor.device.type
+                leaf.tensor = leaf.live = shard.local
+        for_saving = WalkedState(leaves), self._saved_metrics(), self._checkpoints.detached()
+        return KeptShard(self.number, self._call.groups.rank, kept, *for_saving)
 
     def close(self) -> None:
         """Let go of all that would outlive the function's call."""
@@ -134,7 +148,7 @@ class ShardedLoop(DataParallelLoop):
 
     def _is_at_end(self) -> bool:
         # A kept shard of the last step must first be joined by the other shards.
-        return self._kept is None and super()._is_at_end()
+        return self.kept is None and super()._is_at_end()
 
     def _end_step(self) -> None:
         self._sharding.reshard()
@@ -156,7 +170,7 @@ class ShardedLoop(DataParallelLoop):
         return super()._next_order(done)
 
     def _restore(self, order: messages.RestoreState) -> None:
-        self._kept, self._has_state = None, False
+        self.kept, self._has_state = None, False
         super()._restore(order)
         if self.number == 0:
             self._has_state = False  # so that a refused state is not saved
@@ -170,7 +184,7 @@ class ShardedLoop(DataParallelLoop):
 
     def _connect(self, form: messages.Form) -> None:
         if form.position.rank // form.replica_size not in form.sources:
-            self._kept = None
+            self.kept = None
         self._use_kept()
         abort = None
         try:
@@ -211,9 +225,9 @@ class ShardedLoop(DataParallelLoop):
             self._call.pending_snapshot = handle if waits else None
 
     def _use_kept(self) -> None:
-        if self._kept is not None:
-            refill(self.state, self._kept.state, self._checkpoints, self._reserve)
-            self._kept = None
+        if self.kept is not None:
+            refill(self.state, self.kept.state, self._checkpoints, self._reserve)
+            self.kept = None
 
 
 def _raise_in(frame: FrameType | None, error: BaseException) -> None:

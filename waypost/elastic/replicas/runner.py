@@ -62,7 +62,11 @@ class ReplicaRunner(Runner[ReplicaCall]):
         # The newest step that this worker knows of, and so the newest that a snapshot on its node may have.
         step = max(self._unsaved.step if self._unsaved else 0, order.step if order else 0, loop.number if loop else 0)
         options = CheckpointerOptions(signals=(), **config.checkpoint_options)
-        return ShardHolder(self._client, trainer, UnsavedSnapshot(step, config.checkpoint, options), loop)
+        newest = UnsavedSnapshot(step, config.checkpoint, options)
+        return ShardHolder(self._client, trainer, newest, loop, self._find_kept)
+
+    def _find_kept(self) -> KeptShard | None:
+        return self._kept or (loop.kept if isinstance(loop := self._context.loop, ShardedLoop) else None)
 
     def _await_assembly(self, fault: str) -> messages.Assemble:
         client = self._client

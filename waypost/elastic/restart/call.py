@@ -55,10 +55,19 @@ class ProgramCall(InterruptibleCall):
         self._side_roots: tuple[str, ...] = ()
         self._idle_timeout, self._entered = client.config.policy.idle_timeout, monotonic()
         self._pause_wanted = False
+        self._last_started: SaveHandle | None = None
         self._how_to_pause: bytes | None = None
         # Counts of Checkpointer calls: one for those that span all ranks, and one by root for each of the rest.
         self._calls = Counter({_ALL_RANKS: 0})
         self._diverged: list[str] = []  # the weights that were not finite when the program last closed its Checkpointer
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether a save or snapshot is under way."""
+        return self._last_started is not None and not self._last_started.done()
+
+    def store_of(self, group: Any) -> Any:
+        return self.groups.store_of_rank_zero(group)
 
     def beat(self) -> dict[str, Any]:
         """The heartbeat's fields. A Checkpointer's calls are collective, so they are counted with the groups'."""
@@ -142,7 +151,11 @@ class ProgramCall(InterruptibleCall):
                 self._client.send(messages.Beat(self._client.phase, self._client.progress, **self.beat()))
         return self._pause_wanted
 
+    def started(self, engine: ObservedEngine, handle: SaveHandle) -> None:
+        self._last_started = handle
+
     def paused(self, save: SaveHandle) -> None:
+        self._last_started = save
         self._enter(messages.PATIENT)
         save.wait()
         self.is_paused = True

@@ -19,7 +19,7 @@ from waypost.checkpoint.torch_compat import process_groups
 from waypost.checkpoint.torch_compat.process_groups import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.messages import Form, MemberPosition
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
-from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout
+from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout, host_store
 from waypost.errors import UsageError
 from waypost.runtime.deadlines import BackgroundCall, start_daemon
 
@@ -27,6 +27,7 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 
 _MAX_COLLECTIONS = 4
+_HOST_KEY = "waypost/store"
 # Arguments of `init_process_group` that are dropped, since the job decides where a group meets.
 _IGNORED = "init_method", "store", "group_name"
 
@@ -57,6 +58,8 @@ class ProgramGroups:
         # The threads that are waiting for an abandonable call, such as the making of a group.
         self._waiting: set[int] = set()
         self._store: Any = None
+        self._hosted: dict[Any, Any] = {}  # by group, the store that this rank serves as its rank 0
+        self._hosting = threading.Lock()
         self._defaults = 0  # how many default groups have been made
         self._unclaimed = False  # the default group was made for the program, which has not asked for one yet
         self._excepthook = sys.excepthook
@@ -64,6 +67,16 @@ class ProgramGroups:
     def connect(self) -> Any:
         """A new connection to the generation's store."""
         return self.abandonable(lambda: connect_store(self._config, self._form))
+
+    def store_of_rank_zero(self, group: Any) -> Any:
+        """A connection to a store that the group's rank 0 serves. Unlike the group's own, it outlives the driver."""
+        known = group.get_group_store().clone()
+        with self._hosting:
+            if group.rank() == 0 and group not in self._hosted and not self._over.is_set():
+                server = self._hosted[group] = host_store(self._client.address)
+                known.set(_HOST_KEY, f"{self._client.address} {server.port}")
+        host, port = known.get(_HOST_KEY).decode().split()
+        return connect_store(self._config, self._form, (host, int(port)))
 
     def make_default(self) -> None:
         ProgramGroups.current = self
@@ -184,9 +197,9 @@ class ProgramGroups:
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
         ProgramGroups.current, sys.excepthook = None, self._excepthook
-        gloo, leftovers = self._gloo, [self._store, self._nccl, self._counted, *self._leftovers]
+        gloo, leftovers = self._gloo, [self._store, self._hosted, self._nccl, self._counted, *self._leftovers]
         leftovers += process_groups.forget_groups()
-        self._gloo, self._nccl, self._counted = [], {}, {}
+        self._gloo, self._nccl, self._counted, self._hosted = [], {}, {}, {}
         self._routes, self._leftovers, self._store = set(), [], None
         process_groups.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.

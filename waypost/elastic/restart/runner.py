@@ -10,7 +10,7 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
 from waypost.elastic.restart.base_runner import Runner
 from waypost.elastic.restart.call import ProgramCall
-from waypost.elastic.restart.orphaned import SnapshotHolder
+from waypost.elastic.restart.orphaned import ProgramHolder, SnapshotHolder
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.step import seed_generators
 from waypost.universal_format.log_records import FencingToken
@@ -47,6 +47,8 @@ class RestartRunner(Runner[ProgramCall]):
         newest = self._unsaved if (call := self._call) is None else call.newest()
         if newest is None or not isinstance(form := self._client.last_order, Form):
             return None
+        if call is not None and form.purpose != messages.SAVE_ONLY:
+            return ProgramHolder(self._client, trainer, newest, call)
         self._client.revoke_generation()
         return SnapshotHolder(self._client, trainer, newest, form.position.size)
 

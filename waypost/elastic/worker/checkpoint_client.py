@@ -162,13 +162,18 @@ class CheckpointClient:
         if (aborting := self.abort(errors.PeerError("the driver has died"))) is not None:
             aborting.join(_REPORT_SECONDS)  # so that its staging memory is free again
         # A copy, since an earlier call may have been abandoned and still be running.
-        writer = copy(self)
-        writer._group = None
+        writer = self.detached()
         with writer._new_engine(state, group) as engine:
             writer._engine = engine
             writer.begin_writing(term, parent_step)
             engine.set_lineage(lineage)
             engine.save(step, metrics=metrics).wait()
+
+    def detached(self) -> "CheckpointClient":
+        """A copy for `save_now` that refers to no engine, state or process group."""
+        other = copy(self)
+        other._group, other._engine, other._reporter, other.is_writing = None, None, None, False
+        return other
 
     def report_failure(self, step: int, error: errors.WaypostError) -> None:
         if self._is_first:

@@ -19,6 +19,7 @@ from waypost.elastic.protocol.messages import REDUCE, Form, Share
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.errors import UsageError
 from waypost.runtime.deadlines import BackgroundCall, start_daemon
+from waypost.runtime.descriptors import listen
 
 T = TypeVar("T")
 
@@ -32,10 +33,20 @@ def group_timeout(config: WorkerConfig) -> timedelta:
     return timedelta(seconds=2 * (config.policy.idle_timeout + config.policy.hang_timeout))
 
 
-def connect_store(config: WorkerConfig, form: Form) -> Any:
-    store: Any = dist.TCPStore(config.controller[0], form.port, timeout=timedelta(seconds=_CONNECT_SECONDS))  # type: ignore[attr-defined]
+def connect_store(config: WorkerConfig, form: Form, address: tuple[str, int] | None = None) -> Any:
+    """Connect to the store at `address`, or else to the one that the driver serves for that order."""
+    host, port = address or (config.controller[0], form.port)
+    store = vars(dist)["TCPStore"](host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
     store.set_timeout(group_timeout(config))
     return store
+
+
+def host_store(address: str) -> Any:
+    """A new TCPStore's server, which closes with its last reference."""
+    # Given only an address, torch's store would listen on every interface.
+    listener = listen(address)
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    return vars(dist)["TCPStore"](address, port, None, True, wait_for_workers=False, master_listen_fd=descriptor)
 
 
 def break_gloo(backend: Any) -> None:
