@@ -1,6 +1,7 @@
 """Real Ray nodes, drivers in processes of their own, and the one-worker run that they are compared with."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -49,6 +50,7 @@ def add_node(cluster, **options):
         return cluster.add_node(object_store_memory=80 << 20, include_dashboard=False, **options)
 
 
+@functools.cache
 def undisturbed(steps):
     with pytest.MonkeyPatch.context() as patch:
         ForkedCluster(patch)

@@ -1,5 +1,6 @@
 """Real Ray, which ends a dead driver's ordinary actors at once, and a local one's with itself."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -22,6 +23,7 @@ from tests.elastic.orphans import stuck
 from tests.elastic.ray_head import WAYPOST, running_head
 from waypost import elastic
 
+PENDING = "PENDING_CREATION"
 LIVE_WORKERS = """
 import sys, ray
 ray.init(sys.argv[1], logging_level="ERROR")
@@ -75,17 +77,27 @@ def test_a_local_ray_is_refused_where_ray_job_stop_would_kill_its_workers(tmp_pa
         elastic.run(lambda job: None, address="local", checkpoint=tmp_path)
 
 
-def test_a_worker_that_is_placed_after_its_drivers_death_ends(tmp_path):
-    with running_cluster() as cluster:
+def test_a_dead_drivers_pending_workers_are_withdrawn_by_the_next_job_or_end_once_placed(tmp_path):
+    with running_cluster() as cluster, contextlib.ExitStack() as stack:
         ray.init(cluster.address, logging_level="ERROR")
 
         def states():
-            return [actor["State"] for actor in ray._private.state.actors().values()]
+            actors = sorted(ray._private.state.actors().values(), key=lambda actor: actor["JobID"])
+            return [actor["State"] for actor in actors]
 
-        with subprocess.Popen(command(tmp_path, "--address", cluster.address), cwd=REPOSITORY) as driver:
-            try:
-                eventually(lambda: states() == ["PENDING_CREATION"])
-            finally:
-                driver.kill()
+        def start(name):
+            before, arguments = len(states()), command(tmp_path / name, "--address", cluster.address, "--name", name)
+            driver = stack.enter_context(subprocess.Popen(arguments, cwd=REPOSITORY))
+            stack.callback(driver.kill)
+            eventually(lambda: states()[before:] == [PENDING])
+            return driver
+
+        living = start("living")
+        start("dead").kill()
+        eventually(lambda: any(job["IsDead"] for job in ray._private.state.jobs()))
+        with pytest.raises(waypost.JobError):
+            elastic.run(lambda job: None, wait_timeout=1)
+        eventually(lambda: states() == ["DEAD", PENDING, "DEAD"])
+        living.kill()
         add_node(cluster)
-        eventually(lambda: states() == ["DEAD"])
+        eventually(lambda: states() == ["DEAD"] * 3)

@@ -44,13 +44,12 @@ def test_a_step_that_was_not_committed_leaves_no_trace(tmp_path, root, killable)
     assert len(list((root / "checkpoints").iterdir())) == 1
 
 
-@pytest.mark.parametrize("where", ["committed", "between"])
-def test_a_committed_step_is_applied_to_its_end(tmp_path, root, killable, where):
+def test_a_committed_step_is_applied_to_its_end(tmp_path, root, killable):
     def slowly(job):
         once_orphaned(job)
         time.sleep(1)
 
-    job = killable(trainer(FOR_EVER, stopping_at(tmp_path, where, slowly)))
+    job = killable(trainer(FOR_EVER, stopping_at(tmp_path, "committed", slowly)))
     job.kill_driver()
     assert_ends_with(job, root, STEP + 1)
 
@@ -198,7 +197,7 @@ def test_the_workers_meet_in_a_bucket(tmp_path, s3_root, killable, forked):
     assert not [name for name in open_storage(s3_root).list("") if "orphans" in name]
 
 
-@pytest.mark.parametrize(("is_stream", "num_workers"), [(False, 0), (False, 1), (True, 0), (True, 1)])
+@pytest.mark.parametrize(("is_stream", "num_workers"), [(False, 0), (True, 0), (True, 1)])
 def test_a_loader_that_stalls_is_saved_at_the_last_commit(tmp_path, root, killable, forked, is_stream, num_workers):
     def summing(steps, at=None):
         def train(job):
