@@ -60,7 +60,7 @@ class Orphan:
         if found is None or not self._has_seen_round:
             has_saved = self._save is not None and self._save.done() and self._save.exception() is None
             if has_saved or not self._is_needed(offer):
-                if found is None and self._has_seen_round:  # its last offer may have come after the leader's clean-up
+                if found is None and self._posted.beat:  # its last offer may have come after the leader's clean-up
                     self._board.remove()
                 return False
         self._post(offer)
@@ -102,6 +102,7 @@ class Orphan:
         # Each leader is more patient than the last, in case the store is only slow.
         first = Round(self._client.number, reached, silence_of(self._config.policy) * number)
         if self._board.begin_round(number, first):
+            self._has_seen_round = True  # it stays to clean up, even if a save that was under way ends now
             self._leader = Leader(self._client, self._holder, self._board, number, first, silent)
 
     def _follow(self, assignment: Assignment | None) -> None:
@@ -154,10 +155,14 @@ class Leader:
         self._round = replace(self._round, reached=reached, commit=commit)
         if self._round.assignment is not None:
             self._review(self._round.assignment, offers)
+        is_beat_due = monotonic() - self._posted_at > _BEAT_SECONDS
+        if is_beat_due and self._round.assignment is None:
+            # A save that the workers began by themselves may have ended, and they with it.
+            self._done = max(self._done, step_in(read_run(self._board.storage)))
         if self._round.assignment is None and offers and not self._advance(offers):
             self._finish()
             return None
-        if self._round != self._posted or monotonic() - self._posted_at > _BEAT_SECONDS:
+        if self._round != self._posted or is_beat_due:
             self._board.post_round(self.number, present := replace(self._round, beat=self._round.beat + 1))
             self._round, self._posted, self._posted_at = present, present, monotonic()
         return self._round
