@@ -4,6 +4,7 @@ The first write to a page costs several times as much as sending the page over l
 machine. A GPU's memory has no such cost, and is left to torch's allocator.
 """
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,6 +19,8 @@ from waypost.runtime.memory import headroom
 
 # Smaller tensors come from memory that the allocator has in use anyway.
 _MIN_BYTES = 64 << 10
+# The options of glibc's `mallopt`, and the largest block that it can take from its heap.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES = -1, -3, 32 << 20
 # How many tensors of a parameter's size torch's optimizers always keep, and the options that add one each.
 _SLOTS = dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta", "Rprop"), 2)
 _SLOTS |= dict.fromkeys(("RMSprop", "ASGD"), 1)
@@ -58,17 +61,18 @@ class MemoryReserve:
 
 
 class GradientPages:
-    """As much memory as the first backward pass will allocate, held until just before it.
-
-    A virtual machine's host takes back the pages that its guest has left free, and is slow to give them again. The
-    pages that were freed last are handed out first, and are still there.
-    """
+    """As much memory as a backward pass allocates, held until just before the first, and then left to the allocator."""
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
-        self._held = _touched(local_of(p).nbytes for p in parameters if p.is_cpu and p.requires_grad)
+        sizes = [local_of(p).nbytes for p in parameters if p.is_cpu and p.requires_grad]
+        if sum(sizes) > _HEAP_BLOCK_BYTES and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+            # glibc would give the freed pages back to the kernel, and fault them in again at every step.
+            mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES)
+            mallopt(_M_TRIM_THRESHOLD, min(2 * sum(sizes), (1 << 31) - 1))
+        self._held = _touched(sizes)
 
     def free(self) -> None:
-        """In the background, since unmapping them takes a tenth as long as a heal."""
+        """In the background, since unmapping large blocks takes a tenth as long as a heal."""
         if self._held:
             start_daemon("waypost-free", self._held.clear)
 
