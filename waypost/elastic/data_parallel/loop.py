@@ -146,11 +146,11 @@ class DataParallelLoop(BaseLoop):
         self._replica.group = AbortableGroup(client, form, ranks=ranks, name=name, all_to_all=self.deterministic)
         self._in_group = True
         client.enter(messages.HEAL)
-        self._gradient_pages.free()
         nbytes = heal(self.state, self._replica.group, sources, self._checkpoints, self._reserve)
         self.number, self._has_state = form.step, True
         self._compare, self._speeds = form.compare, {}
         self._reserve.clear()
+        self._gradient_pages.free()
         client.send(messages.Joined(form.generation, nbytes))
 
     def _leave_group(self, abort: Abort | None = None) -> None:

@@ -5,6 +5,7 @@ machine. A GPU's memory has no such cost, and is left to torch's allocator.
 """
 
 import ctypes
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,6 @@ import torch
 from waypost.checkpoint.state.statefuls import kind_of
 from waypost.checkpoint.torch_compat.tensors import local_of
 from waypost.elastic.worker.reduction import buckets_of
-from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.memory import headroom
 
 # Smaller tensors come from memory that the allocator has in use anyway.
@@ -69,12 +69,12 @@ class GradientPages:
             # glibc would give the freed pages back to the kernel, and fault them in again at every step.
             mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES)
             mallopt(_M_TRIM_THRESHOLD, min(2 * sum(sizes), (1 << 31) - 1))
-        self._held = _touched(sizes)
+        # An aligned allocation asks for a little more than its size, and would not fit the gap of an equal one.
+        self._held = _touched(nbytes + mmap.PAGESIZE for nbytes in [*sizes, max(sizes, default=0)])
 
     def free(self) -> None:
-        """In the background, since unmapping large blocks takes a tenth as long as a heal."""
-        if self._held:
-            start_daemon("waypost-free", self._held.clear)
+        """Call it after a heal, whose short-lived tensors would split the gaps up."""
+        self._held.clear()
 
 
 def _touched(sizes: Iterable[int]) -> list[torch.Tensor]:
