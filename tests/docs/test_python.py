@@ -143,6 +143,19 @@ def test_an_elastic_loop(run, monkeypatch):
     assert waypost.load("runs/a")["optimizer"]["head.bias"]["step"] == 4
 
 
+@example("replicas.md", 0)
+def test_sharded_replicas_train_and_save(run, monkeypatch):
+    def layered():
+        model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 2))
+        model.layers = [*model]
+        return model
+
+    ForkedCluster(monkeypatch)
+    names = {"build": layered, "loss_of": lambda model, rows: model(rows).square().mean(), "data": torch.arange(20)}
+    run_example(run.page, run.number, {"torch": torch, **names}, smaller={"1000": "4", "s3://bucket/run": "runs/a"})
+    assert waypost.load("runs/a")["optimizer"]["1.bias"]["step"] == 4
+
+
 @example("loop-data.md", 0)
 def test_a_loop_with_a_loader_and_a_shared_evaluation(run, monkeypatch):
     ForkedCluster(monkeypatch)

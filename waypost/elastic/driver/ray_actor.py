@@ -110,7 +110,7 @@ def actor_class() -> type:
             if found != version:
                 raise ImportError(f"{where} has waypost {found}; {advice}")
             config = pickle.loads(job)
-            if config.policy.mode == RESTART or config.policy.saves:
+            if config.policy.mode == RESTART or config.policy.saves or config.policy.sharded:
                 # Otherwise each thread that waits on a generation's store prints a C++ stack when that is closed.
                 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
             node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
