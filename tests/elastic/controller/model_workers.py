@@ -170,6 +170,19 @@ class ModelWorker:
         if len(self.history) == self.world.plan.bug_step:
             raise Bug("always")
 
+    def vote(self, generation, number, digest):
+        """Reduce and vote until the step is committed."""
+        decision, turn = None, 0
+        while type(decision) is not messages.Commit:
+            yield from self.collective((number, turn := turn + 1), messages.REDUCE)
+            self.enter(messages.COMMIT)
+            self.world.referee.voting(self, generation)
+            self.send(messages.Vote(generation, number, digest=digest, stale=self.rng.random() < 0.01))
+            self.world.chaos.visit(self, "voted", 0.02)
+            decision = yield from self.receive(generation)
+            assert (decision.generation, decision.step) == (generation, number)
+        return decision
+
 
 class LoopWorker(ModelWorker):
     """It mirrors waypost/elastic/data_parallel/loop.py."""
@@ -205,15 +218,7 @@ class LoopWorker(ModelWorker):
         digest = str(hash((self.history, self.flaw))) if self.compare else ""
         try:
             yield from self.compute()
-            decision, turn = None, 0
-            while type(decision) is not messages.Commit:
-                yield from self.collective((number, turn := turn + 1), messages.REDUCE)
-                self.enter(messages.COMMIT)
-                self.world.referee.voting(self, generation)
-                self.send(messages.Vote(generation, number, digest=digest, stale=self.rng.random() < 0.01))
-                self.world.chaos.visit(self, "voted", 0.02)
-                decision = yield from self.receive(generation)
-                assert (decision.generation, decision.step) == (generation, number)
+            decision = yield from self.vote(generation, number, digest)
         except Abort as abort:
             self.fault = self.leave_group(abort)
             return False

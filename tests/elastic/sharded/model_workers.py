@@ -204,15 +204,7 @@ class ShardWorker(ModelWorker):
             yield from self.begin_step(generation)
             yield from self.compute()
             yield from self.with_partners()
-            decision, turn = None, 0
-            while type(decision) is not messages.Commit:
-                yield from self.collective((number, turn := turn + 1), messages.REDUCE)
-                self.enter(messages.COMMIT)
-                self.world.referee.voting(self, generation)
-                self.send(messages.Vote(generation, number, digest=digest, stale=self.rng.random() < 0.01))
-                self.world.chaos.visit(self, "voted", 0.02)
-                decision = yield from self.receive(generation)
-                assert (decision.generation, decision.step) == (generation, number)
+            decision = yield from self.vote(generation, number, digest)
         except Abort as abort:
             self.fault = self.leave_group(abort)
             return False

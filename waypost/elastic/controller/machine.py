@@ -302,8 +302,7 @@ class Controller:
         was_busy = state.is_holder(worker) or worker.state not in (WorkerState.PENDING, WorkerState.READY)
         was_needed = was_member if state.generation else was_busy
         if worker.state is WorkerState.RELEASED and state.failure is None:
-            warning = f"{worker} did not finish the code after the loop; what it alone was to do there may be missing"
-            state.log_about(worker, "ending cut short", warning)
+            state.log_cut_short(worker)
         state.remove(worker)
         self._pool.note_loss(worker)
         self._mode.on_lost(worker)

@@ -217,6 +217,10 @@ class ControllerState:
             who |= {"step": worker.lateness.step, "rank": worker.lateness.rank}
         self.log(kind, warning, **who | fields)
 
+    def log_cut_short(self, worker: Worker) -> None:
+        warning = f"{worker} did not finish the code after the loop; what it alone was to do there may be missing"
+        self.log_about(worker, "ending cut short", warning)
+
     def register(self, worker: Worker, hello: Hello) -> None:
         worker.hello = hello
         self.by_node.setdefault(hello.node, []).append(worker)

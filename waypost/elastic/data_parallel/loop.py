@@ -27,6 +27,8 @@ _PREFIXES = {False: "frozen_mask", True: "unfrozen_mask"}
 
 
 class DataParallelLoop(BaseLoop):
+    _step_class: type[DataParallelStep] = DataParallelStep
+
     def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
         super().__init__(client, state, batches, total)
         self._replica, self._checkpoints = self._new_parts()
@@ -86,7 +88,7 @@ class DataParallelLoop(BaseLoop):
     def _new_step(self, attempt: StepAttempt) -> DataParallelStep:
         digest = digest_of(self.tracked) if self._compare else ""
         split = shares(attempt.batches.count, self._replica.group.size, self._speeds)
-        return DataParallelStep(attempt, self, self._replica, split, digest)
+        return self._step_class(attempt, self, self._replica, split, digest)
 
     def _after_commit(self, decision: messages.Commit) -> None:
         self._replica.skipped, before = None if self._is_applied else decision.step, self._bad_metrics

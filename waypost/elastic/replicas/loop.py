@@ -12,7 +12,6 @@ from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import StateWalk, WalkedState
 from waypost.elastic.data_parallel.healing import KeptState, keep, refill
 from waypost.elastic.data_parallel.loop import DataParallelLoop
-from waypost.elastic.data_parallel.step import DataParallelStep
 from waypost.elastic.protocol import messages
 from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.sharding import Sharding, check_shards_differ
@@ -23,8 +22,8 @@ from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.default_group import refuse_replica_collectives
 from waypost.elastic.worker.orphan_board import Version
-from waypost.elastic.worker.step import Step, StepAttempt, shares
-from waypost.elastic.worker.tracked import StepUndoLog, TrackedState, digest_of
+from waypost.elastic.worker.step import Step
+from waypost.elastic.worker.tracked import StepUndoLog, TrackedState
 from waypost.errors import StateError, UsageError, WaypostError
 from waypost.universal_format.manifest import name_of
 
@@ -43,6 +42,7 @@ class KeptShard(NamedTuple):
 
 class ShardedLoop(DataParallelLoop):
     _replica: ShardState
+    _step_class = ShardedStep
 
     def __init__(
         self,
@@ -131,11 +131,6 @@ class ShardedLoop(DataParallelLoop):
 
     def _new_parts(self) -> tuple[ShardState, CheckpointClient]:
         return ShardState(self, self._call, self._sharding), CheckpointClient(self.client, self.state, dist.group.WORLD)
-
-    def _new_step(self, attempt: StepAttempt) -> DataParallelStep:
-        digest = digest_of(self.tracked) if self._compare else ""
-        split = shares(attempt.batches.count, self._replica.group.size, self._speeds)
-        return ShardedStep(attempt, self, self._replica, split, digest)
 
     def _on_left(self, on_purpose: bool) -> None:
         if self._call.over.is_set() and not on_purpose:

@@ -134,8 +134,7 @@ class ShardedMode(DataParallelMode):
                 state.log_about(worker, "group broken", why=ready.fault)
             self._break(replica, ready.fault or f"{worker} has left its replica", is_setback=True)
         if worker in self._released and state.failure is None:
-            warning = f"{worker} did not finish the code after the loop; what it alone was to do there may be missing"
-            state.log_about(worker, "ending cut short", warning)
+            state.log_cut_short(worker)
         self._released.pop(worker, None)
         worker.holds = worker.holds if worker.holds == ready.holds else None
         worker.done, worker.unsaved = False, ready.unsaved
