@@ -11,6 +11,11 @@ import torch.utils.data
 from waypost.errors import MismatchError
 
 MAX_EPOCHS = 2**32
+# How many indices, and how many epochs, a description of samples lists.
+_LISTED_INDICES = 32
+_LISTED_EPOCHS = 3
+
+Mark = tuple[int, int]  # an epoch, and a position in it
 
 
 class Feed(ABC):
@@ -25,6 +30,7 @@ class Feed(ABC):
         self.epoch = 0
         self.position = 0  # in samples of this epoch
         self.current_global_batch = 0
+        self._last_end: Mark | None = None  # where the last epoch that was left had got to
 
     def size(self) -> int:
         """Samples in the next global batch. If this epoch has none left, the next one begins."""
@@ -38,7 +44,32 @@ class Feed(ABC):
         """Samples in the next global batch, or 0 at the end of the epoch."""
 
     def begin_epoch(self, epoch: int) -> None:
+        self._last_end = self.mark()
         self.epoch, self.position = epoch, 0
+
+    def mark(self) -> Mark:
+        return self.epoch, self.position
+
+    @abstractmethod
+    def skip_to(self, mark: Mark) -> None:
+        """Move forward to a mark, building no batch on the way. A mark that is not ahead changes nothing."""
+
+    def skip(self, batches: int) -> None:
+        """Move past so many global batches, across epochs, and build none of them."""
+        for _ in range(batches):
+            self.advance(())
+
+    def indices(self, epoch: int, start: int, stop: int) -> Iterable[int]:
+        """The dataset's indices at these positions. A stream has none."""
+        return ()
+
+    def describe(self, start: Mark, stop: Mark) -> str:
+        """Which samples lie between two marks, for a log."""
+        ends = dict([self._last_end, stop] if self._last_end else [stop])
+        epochs = range(start[0], stop[0] + 1)[:_LISTED_EPOCHS]
+        pieces = [(epoch, start[1] if epoch == start[0] else 0, ends.get(epoch)) for epoch in epochs]
+        text = describe_samples(pieces, self.indices)
+        return text if stop[0] < start[0] + _LISTED_EPOCHS else f"{text}; and on to epoch {stop[0]} position {stop[1]}"
 
     @abstractmethod
     def load(self, spans: Sequence[range], *, ahead: bool = True) -> Iterator[Any]:
@@ -91,6 +122,22 @@ class Feed(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.check_state_dict(state)
         self.epoch, self.position, self.current_global_batch = state["epoch"], state["position"], 0
+        self._last_end = None
+
+
+def describe_samples(
+    pieces: Iterable[tuple[int, int, int | None]], indices: Callable[[int, int, int], Iterable[int]]
+) -> str:
+    """A text for some runs of samples. Each is an epoch, a start and a stop, as `DataLoader.samples` takes them."""
+    texts = []
+    for epoch, start, stop in pieces:
+        if stop is None or start < stop:
+            limit = start + _LISTED_INDICES + 1
+            listed = [str(index) for index in indices(epoch, start, limit if stop is None else min(stop, limit))]
+            listed[_LISTED_INDICES:] = ["..."] * (len(listed) > _LISTED_INDICES)
+            text = f"epoch {epoch} positions {start}:{'' if stop is None else stop}"
+            texts.append(f"{text} (indices {', '.join(listed)})" if listed else text)
+    return "; ".join(texts)
 
 
 def share_of(size: int, rank: int, world_size: int) -> range:

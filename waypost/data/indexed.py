@@ -13,7 +13,7 @@ import torch.utils.data
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.torch_compat.loaders import quick_to_end
 from waypost.data.collation import emptied, seed_generators
-from waypost.data.feed import MAX_EPOCHS, Feed, WorkerOptions, cut_to, share_of
+from waypost.data.feed import MAX_EPOCHS, Feed, Mark, WorkerOptions, cut_to, share_of
 from waypost.errors import MismatchError
 
 
@@ -43,12 +43,16 @@ class SampleOrder:
         full, rest = divmod(self.samples - position, self.global_batch)
         return full + (rest > 0 and not self.drop_last)
 
-    def share(self, epoch: int, position: int, span: range) -> _Share:
+    def of_epoch(self, epoch: int) -> Any:
+        """The dataset's indices, in this epoch's order."""
         if epoch not in self._orders:
             order = permutation(self.samples, self.seed, epoch) if self.shuffle else range(self.samples)
             # Loading ahead may be in the next epoch while the loop is still in this one.
             self._orders = {at: kept for at, kept in self._orders.items() if abs(at - epoch) == 1} | {epoch: order}
-        order, span = self._orders[epoch], cut_to(span, self.size_at(position))
+        return self._orders[epoch]
+
+    def share(self, epoch: int, position: int, span: range) -> _Share:
+        order, span = self.of_epoch(epoch), cut_to(span, self.size_at(position))
         indices = order[position + span.start : position + span.stop]
         return _Share(epoch, [int(index) for index in indices], int(order[position]))
 
@@ -82,8 +86,8 @@ class IndexedFeed(Feed):
     ) -> None:
         super().__init__(order.global_batch)
         self.order = order
-        self._sampler = _Sampler()
-        self.loader = options.loader(_Batches(dataset, collate, order.seed), self._sampler)
+        self._sampler, self._batches = _Sampler(), _Batches(dataset, collate, order.seed)
+        self.loader = options.loader(self._batches, self._sampler)
         self._iterator: Iterator[Any] | None = None
         self._preloaded: deque[Any] = deque()  # the batches of the first pending shares
         # For `take`: the position, rank and world size of the share that the iterator gives next.
@@ -132,6 +136,20 @@ class IndexedFeed(Feed):
     def advance(self, reports: Iterable[bytes]) -> None:
         size = self.size()
         self.position += size
+
+    def skip_to(self, mark: Mark) -> None:
+        epoch, position = mark
+        if position > self.order.samples:
+            raise MismatchError(f"position {position} lies outside a dataset of {self.order.samples} samples")
+        if mark > self.mark():
+            self.epoch, self.position, self._last_end = epoch, position, None
+
+    def indices(self, epoch: int, start: int, stop: int | None) -> list[int]:
+        return [int(index) for index in self.order.of_epoch(epoch)[start:stop]]
+
+    def samples(self, epoch: int, start: int, stop: int | None) -> list[Any]:
+        with generators_kept():
+            return self._batches.samples(epoch, self.indices(epoch, start, stop))
 
     def close(self) -> None:
         self._iterator = self._expected = None
@@ -191,10 +209,14 @@ class _Batches(torch.utils.data.Dataset[Any]):
             # Collate functions cannot take an empty list.
             return emptied(self._build(share.epoch, [share.first]), self._build(share.epoch, [share.first] * 2))
 
-    def _build(self, epoch: int, indices: list[int]) -> Any:
+    def samples(self, epoch: int, indices: list[int]) -> list[Any]:
         samples = []
         for index in indices:
             seed_generators(f"sample {self._seed} {epoch} {index}")
             samples.append(self.dataset[index])
+        return samples
+
+    def _build(self, epoch: int, indices: list[int]) -> Any:
+        samples = self.samples(epoch, indices)
         seed_generators(f"collate {self._seed} {epoch} {indices[0]}")
         return self._collate(samples)

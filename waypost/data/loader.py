@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
-from waypost.data.feed import Feed, WorkerOptions, share_of
+from waypost.data.feed import MAX_EPOCHS, Feed, Mark, WorkerOptions, share_of
 from waypost.data.indexed import IndexedFeed, SampleOrder
 from waypost.data.streams.exchange import Exchange
 from waypost.data.streams.feed import Ranks, StreamFeed, StreamOptions
@@ -201,6 +201,65 @@ class DataLoader:
         """
         self._feed.load_state_dict(state)
 
+    def mark(self) -> tuple[int, int]:
+        """Note the position, at no cost and without communication.
+
+        Returns:
+            `(epoch, position)`. It is equal on all ranks, and holds after a restart at any world size.
+        """
+        return self._feed.mark()
+
+    def skip_to(self, mark: Sequence[int]) -> None:
+        """Move forward, across epochs, without building batches. An iterator that is running continues from there.
+
+        A stream is read up to the mark, from the position or the start of the mark's epoch. All ranks must call it.
+
+        Args:
+            mark: What `mark` returned. If it is not ahead of the position, nothing changes.
+
+        Raises:
+            UsageError: `mark` is not an epoch and a position.
+            MismatchError: It lies outside an indexed dataset.
+        """
+        if isinstance(self._feed, StreamFeed):
+            self._feed.skip_to(_checked_mark(mark), self._ranks())
+        else:
+            self._feed.skip_to(_checked_mark(mark))
+
+    def describe_since(self, mark: Sequence[int]) -> str:
+        """Say which samples all ranks together have been handed since a mark.
+
+        Args:
+            mark: What `mark` returned.
+
+        Returns:
+            A line such as `epoch 0 positions 8:12 (indices 5, 70, 2, 31)`, with the arguments for `samples`. It is
+            empty if the loader has not moved on.
+
+        Raises:
+            UsageError: `mark` is not an epoch and a position.
+        """
+        return self._feed.describe(_checked_mark(mark), self.mark())
+
+    def samples(self, epoch: int, start: int, stop: int | None = None) -> list[Any]:
+        """Make some samples again as training had them, noise included, in this process. The position does not move.
+
+        A stream is read from the position if that is before `start`, and otherwise from the start of the epoch.
+
+        Args:
+            epoch: The epoch, from 0.
+            start: The position of the first sample in that epoch.
+            stop: The position after the last. By default, the end of the epoch.
+
+        Returns:
+            The samples of all ranks, not collated.
+
+        Raises:
+            UsageError: An argument is not an integer, or is negative.
+        """
+        epoch, start = _checked_mark((epoch, start))
+        return self._feed.samples(epoch, start, None if stop is None else _checked_int("stop", stop, start))
+
     def _end_epoch(self) -> None:
         self._feed.begin_epoch(self.epoch + 1)
         if not self._workers.persistent_workers:
@@ -303,6 +362,15 @@ def _checked_int(name: str, value: Any, lowest: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= int(value) < 2**63:
         raise UsageError(f"DataLoader: {name} must be an integer from {lowest} to 2**63 - 1, not {value!r}")
     return int(value)
+
+
+def _checked_mark(mark: Any) -> Mark:
+    if not isinstance(mark, Sequence) or len(mark) != 2:
+        raise UsageError(f"DataLoader: a mark is an epoch and a position, as mark() gives them, not {mark!r}")
+    epoch, position = _checked_int("epoch", mark[0], 0), _checked_int("position", mark[1], 0)
+    if epoch >= MAX_EPOCHS:
+        raise UsageError(f"DataLoader: epoch must be below 2**32, not {epoch}")
+    return epoch, position
 
 
 def _given_rank_and_size(

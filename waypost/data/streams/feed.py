@@ -13,7 +13,7 @@ from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.torch_compat.loaders import pinned
 from waypost.data.collation import emptied, seed_generators
-from waypost.data.feed import MAX_EPOCHS, Feed, WorkerOptions, cut_to, share_of
+from waypost.data.feed import MAX_EPOCHS, Feed, Mark, WorkerOptions, cut_to, share_of
 from waypost.data.streams import huggingface
 from waypost.data.streams.lanes import Lane, default_lanes, look_ahead, size_of, slots_of
 from waypost.data.streams.readers import Readers, Window
@@ -60,7 +60,7 @@ class StreamFeed(Feed):
         self, stream: Any, options: StreamOptions, collate: Callable[[list[Any]], Any], workers: WorkerOptions
     ) -> None:
         super().__init__(options.global_batch)
-        self._options, self._collate, self._workers = options, collate, workers
+        self._stream, self._options, self._collate, self._workers = stream, options, collate, workers
         stage = _stage_of(stream)
         described = hashlib.blake2b(repr(stage.describe()).encode(), digest_size=8).hexdigest()
         buffer = options.shuffle_buffer or (_DEFAULT_BUFFER if options.shuffle and not stage.buffer else 0)
@@ -97,6 +97,7 @@ class StreamFeed(Feed):
         self._pins = workers.pin_memory and torch.accelerator.is_available()
         self._example: bytes | None = None  # any sample, to give an empty share its shapes
         self._slots: dict[int, range] | None = None  # of the next batch, once they are certain
+        self._loaded: set[int] = set()  # the lanes that this rank reports on
         self._set_lanes([Lane()] * lanes)
 
     @property
@@ -137,9 +138,7 @@ class StreamFeed(Feed):
         assert self._slots is not None
         slots, spans = self._slots, [cut_to(span, size) for span in spans]
         used = [number for number, filled in slots.items() if any(_overlap(filled, span) for span in spans)]
-        for number in used:
-            if any(slots[number][0] in span or slots[number][-1] in span for span in spans):
-                self._loaded.add(number)
+        self._loaded |= _lanes_ending_in(slots, spans)
         windows = self._read({number: len(slots[number]) for number in used}, ahead)
         for span in spans:
             samples = []
@@ -165,6 +164,43 @@ class StreamFeed(Feed):
         self.position += size
         self._set_lanes([moved.get(number, lane) for number, lane in enumerate(self._known)])
         self._readers.move(self.epoch, self._lanes)
+
+    def skip_to(self, mark: Mark, ranks: Ranks | None = None) -> None:
+        """A mark has no cursors, so the samples of its epoch up to it are read. Ranks that can talk share that work."""
+        epoch, position = mark
+        if epoch > self.epoch:
+            self.begin_epoch(epoch)
+            self._last_end = None
+        whole = self.global_batch
+        try:
+            while self.mark() < mark:
+                # Under another `global_batch` than the mark was made with, it may lie inside a batch.
+                self._set_global_batch(min(whole, position - self.position))
+                if not (size := self.size_in_epoch(ranks)):
+                    break
+                if ranks and ranks.gather:
+                    share = share_of(size, ranks.rank, ranks.world_size)
+                    self._loaded = _lanes_ending_in(self._slots or {}, [share])
+                self.advance(ranks.gather(self.report()) if ranks and ranks.gather else ())
+        finally:
+            self._set_global_batch(whole)
+
+    def samples(self, epoch: int, start: int, stop: int | None) -> list[Any]:
+        """Read by a feed of its own, since this one must stay in step with those of the other ranks."""
+        in_this_process = WorkerOptions(0, False, None, False, 0, None, None)
+        other = StreamFeed(self._stream, self._options._replace(drop_last=False), list, in_this_process)
+        if self.mark() <= (epoch, start):
+            other.load_state_dict(self.state_dict())
+        other.skip_to((epoch, 0))
+        found: list[Any] = []
+        # In whole batches, which decide how the lanes are mixed.
+        while (stop is None or other.position < stop) and (size := other.size_in_epoch()):
+            if other.position + size > start:
+                wanted = range(max(0, start - other.position), size if stop is None else stop - other.position)
+                found += next(other.load([wanted]))
+            other.advance(())
+        other.close()
+        return found
 
     def close(self) -> None:
         self._readers.close()
@@ -202,7 +238,11 @@ class StreamFeed(Feed):
         # With what probing has found. That is kept out of the state, which must not change until the batch is taken.
         self._known = list(lanes)
         self._slots = None
-        self._loaded: set[int] = set()  # the lanes that this rank reports on
+        self._loaded = set()
+
+    def _set_global_batch(self, size: int) -> None:
+        if size != self.global_batch:
+            self.global_batch, self._slots, self._loaded = size, None, set()
 
     def _probe(self, unsure: dict[int, range], size: int, ranks: Ranks | None) -> None:
         """Find out whether these lanes can fill their slots. Ranks that can talk each look at their own."""
@@ -279,6 +319,11 @@ class StreamFeed(Feed):
                     "them the whole stream, not split by rank, and seed its random draws or use the global generators"
                 )
         return lanes
+
+
+def _lanes_ending_in(slots: Mapping[int, range], spans: Sequence[range]) -> set[int]:
+    """The lanes whose first or last sample in the batch lies in one of the spans."""
+    return {number for number, filled in slots.items() if any(filled[0] in it or filled[-1] in it for it in spans)}
 
 
 def _overlap(one: range, other: range) -> range:

@@ -1,11 +1,12 @@
 """Which samples each microbatch has at any world size: as indices, or as batches from a loader."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from waypost.data.feed import describe_samples
 from waypost.data.indexed import permutation
 from waypost.data.loader import DataLoader, feed_of
 from waypost.elastic.worker.tracked import objects_in
@@ -43,8 +44,18 @@ class BatchSchedule:
         while len(found) < left:
             epoch, start = divmod(at + len(found), self.samples)
             stop = min(start + left - len(found), self.samples)
-            found += _order(self.samples, self.seed, epoch)[start:stop].tolist() if self.shuffle else range(start, stop)
+            found += self._between(epoch, start, stop)
         return found
+
+    def describe(self, step: int) -> str:
+        """Which samples a step has, for a log. A `waypost.DataLoader` with this seed has the same order."""
+        first, stop, size = step * self.global_batch, (step + 1) * self.global_batch, self.samples
+        epochs = range(first // size, -(-stop // size))
+        pieces = [(epoch, max(0, first - epoch * size), min(size, stop - epoch * size)) for epoch in epochs]
+        return describe_samples(pieces, self._between)
+
+    def _between(self, epoch: int, start: int, stop: int) -> Iterable[int]:
+        return _order(self.samples, self.seed, epoch)[start:stop].tolist() if self.shuffle else range(start, stop)
 
 
 def track_loader(state: dict[str, Any], loader: Any) -> None:
@@ -77,7 +88,7 @@ class LoadedBatches:
         self.copies = full.parts if size % full.parts else 1
         return replace(full, global_batch=size, microbatch=min(full.microbatch // self.copies, size))
 
-    def load(self, batches: BatchSchedule, mine: range) -> Callable[[int], Any]:
+    def load(self, batches: BatchSchedule, mine: Sequence[int]) -> Callable[[int], Any]:
         """Returns a function that gives each of `mine` once. The loader's workers load those of later steps ahead."""
         parts, spans = batches.parts // self.copies, []
         for microbatch in mine:
@@ -112,6 +123,16 @@ class LoadedBatches:
 
     def advance(self, reports: Iterable[bytes]) -> None:
         self._feed.advance(reports)
+
+    def describe(self) -> str:
+        """Which samples the next step has, for a log."""
+        size = self._feed.size()
+        epoch, position = self._feed.mark()
+        return self._feed.describe((epoch, position), (epoch, position + size))
+
+    def skip(self, steps: int) -> None:
+        """Move past the batches of steps that are left out. It needs no other worker, so a stream is read whole."""
+        self._feed.skip(steps)
 
     def close(self) -> None:
         self._feed.close()
