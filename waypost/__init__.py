@@ -11,6 +11,7 @@ from waypost.drill.folder import drill_folder as _drill_folder
 from waypost.errors import (
     CorruptError,
     DeadlineError,
+    DivergenceError,
     FencedError,
     FormatVersionError,
     JobError,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from waypost.data.loader import DataLoader
     from waypost.data.shielding import shield_worker
     from waypost.data.streams.shards import Shards
+    from waypost.recovery.guard import Guard
     from waypost.reshard.api import ConvertReport, convert
     from waypost.universal_format.boxes import Box
 
@@ -52,9 +54,11 @@ __all__ = [
     "CorruptError",
     "DataLoader",
     "DeadlineError",
+    "DivergenceError",
     "FencedError",
     "Follower",
     "FormatVersionError",
+    "Guard",
     "JobError",
     "JobStoppedError",
     "MismatchError",
@@ -95,6 +99,7 @@ _LAZY_NAMES = {
     "data.loader": ["DataLoader"],
     "data.shielding": ["shield_worker"],
     "data.streams.shards": ["Shards"],
+    "recovery.guard": ["Guard"],
     "reshard.api": ["ConvertReport", "convert"],
     "universal_format.boxes": ["Box"],
 }

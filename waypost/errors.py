@@ -101,6 +101,10 @@ class RecoveryError(WaypostError):
     """Layers are lost, and no permitted source has them."""
 
 
+class DivergenceError(WaypostError):
+    """The training has diverged, and rolling back has not helped."""
+
+
 class JobError(WaypostError):
     """An elastic job has given up. `events` is its event log."""
 

@@ -1,6 +1,7 @@
-"""Rebuilding the layers that a pipeline has lost (docs/recovery.md). It needs neither Ray nor a process group.
+"""Pure decisions about recovering a run. Nothing here imports torch, so the controller can use all of it.
 
-`policy` chooses a source, and `rebuilding` works on the tensors. Neither imports torch, so the controller can use them.
+For the layers that a pipeline has lost (docs/recovery.md), `policy` chooses a source and `rebuilding` works on the
+tensors. For bad steps (docs/bad-steps.md), `guard` judges one step and `divergence` decides on rollbacks.
 """
 
 from waypost.recovery.policy import (

@@ -166,9 +166,11 @@ class InitialSetup(Struct, frozen=True):
 
 class Lineage(Struct, frozen=True):
     parent: Identity | None = None
-    # Inexact recoveries that this state has been through.
+    # The inexact recoveries that this state has been through, and the latest vetoes, skips and rollbacks.
     events: tuple[dict[str, Any], ...] = ()
     start: InitialSetup | None = None
+    # What the guard against bad steps knows of the run, as `recovery.guard` writes it.
+    guard: dict[str, Any] = {}
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,186 @@
+"""When a run rolls back, to where, and which steps it then leaves out (docs/bad-steps.md).
+
+A step number also names a state: the one at the start of that step. After each `guard.record` a loop asks
+`find_trouble`. If there is any, it calls `plan_rollback`, restores, and calls `rolled_back`. Before each step it asks
+`left_out_at`.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from waypost.errors import DivergenceError
+from waypost.recovery.guard import (
+    PATIENCE,
+    ROLLBACK,
+    WINDOW,
+    Guard,
+    GuardState,
+    LeftOut,
+    Place,
+    Trial,
+    noted,
+    restarted,
+)
+
+# The causes of a rollback. The last one takes back the rollback before it, which was a false alarm.
+BAD_STEPS, DIVERGED, NON_FINITE_STATE, HARDER_DATA = "bad steps", "diverged", "non-finite state", "harder data"
+_DESCRIPTIONS = {
+    BAD_STEPS: "the loss or the gradients keep being NaN or infinite",
+    DIVERGED: "the loss or the gradient norm has risen and stays high",
+    NON_FINITE_STATE: "the weights or the optimizer's state hold NaN or infinity",
+    HARDER_DATA: "the data has become harder, and the weights were sound",
+}
+# This many non-finite steps in a row are trouble. It doubles with each rollback at a place, to get past a bad shard.
+STREAK = 5
+# How many steps before the trouble are left out too, by the number of earlier rollbacks at the place.
+_BACK = (0, 1, 64, WINDOW)
+_NEAR, _MAX_RANGES = 32, 64
+
+
+class Trouble(NamedTuple):
+    """The steps from `start` to `stop - 1` are to blame."""
+
+    cause: str
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return _DESCRIPTIONS[self.cause]
+
+
+class GuardRollback(Struct, frozen=True):
+    """The decision to restore the state of step `to`."""
+
+    to: int
+    cause: str
+    left_out: tuple[int, int] | None  # the first step that it leaves out, and the one after the last
+    message: str
+    carried: GuardState  # for `rolled_back`
+
+
+def find_trouble(state: GuardState, step: int, non_finite_at: int | None = None) -> Trouble | None:
+    """Why the run cannot go on with `step`, if so. `non_finite_at` is the oldest state that is known to hold NaN."""
+    onset = step if state.odd_since is None else max(state.odd_since, step - WINDOW)
+    if non_finite_at is not None:
+        start = min(onset, state.last_applied if state.last_applied >= 0 else step, non_finite_at - 1)
+        return Trouble(NON_FINITE_STATE, max(start, 0), non_finite_at)
+    if state.trial is not None and state.trial.has_failed and state.place is not None:
+        return Trouble(HARDER_DATA, state.place.start, state.place.stop)
+    if state.high_steps >= PATIENCE:
+        # The first high loss shows what the update before it did. The last step stays in, as the `Trial`.
+        return Trouble(DIVERGED, _back(state, onset, 1), step - 1)
+    if state.non_finite and state.non_finite[-1] == step - 1:
+        streak = STREAK << _rollbacks_near(state, onset)
+        if len(state.non_finite) >= streak and state.non_finite[-streak] == step - streak:
+            return Trouble(BAD_STEPS, onset, step)
+        if len(state.non_finite) >= WINDOW // 2:
+            return Trouble(BAD_STEPS, min(onset, state.non_finite[0]), step)
+    return None
+
+
+def plan_rollback(
+    guard: Guard,
+    state: GuardState,
+    trouble: Trouble,
+    held: Collection[int],
+    marks_at: Callable[[int], dict[str, Any]] = lambda step: {},
+) -> GuardRollback:
+    """Choose among the finite states that are `held`. `marks_at` gives the data's position at the start of a step.
+
+    Raises:
+        DivergenceError: The run has rolled back here too often, or has no state from before the trouble.
+    """
+    what = f"the training has diverged at step {trouble.start}: {trouble}"
+    count = _rollbacks_near(state, trouble.start)
+    if trouble.cause != HARDER_DATA and count >= guard.max_rollbacks:
+        raise DivergenceError(what + f", even after {count} rollback(s) there" * bool(count))
+    if (newest := last_good(trouble, held)) is None:
+        raise DivergenceError(f"{what}, and there is no earlier state to roll back to")
+    if trouble.cause == HARDER_DATA:
+        trial = state.trial
+        assert trial is not None
+        carried = replace(restarted(state), accepted=trial.value, left_out=trial.left_out, place=trial.place)
+        carried = noted(carried, ROLLBACK, trouble.stop + 1, cause=trouble.cause, to=newest)
+        message = f"{trouble}; going back to step {newest}, to train on {_steps(trouble.start, trouble.stop)} after all"
+        return GuardRollback(newest, trouble.cause, None, message, carried)
+    start = max(_back(state, trouble.start, _BACK[min(count, len(_BACK) - 1)]), min(held))
+    to = max(step for step in held if step <= start)
+    ranges = _merged(state.left_out, LeftOut(start, trouble.stop, marks_at(trouble.stop)))
+    trial = Trial(trouble.stop, state.last_value, state.left_out, state.place) if trouble.cause == DIVERGED else None
+    carried = replace(restarted(state), left_out=ranges, place=Place(start, trouble.stop, count + 1), trial=trial)
+    carried = noted(carried, ROLLBACK, trouble.stop, cause=trouble.cause, to=to, left_out=[start, trouble.stop])
+    message = f"{trouble}; rolling back to step {to}, and leaving out {_steps(start, trouble.stop)}"
+    return GuardRollback(to, trouble.cause, (start, trouble.stop), message, carried)
+
+
+def last_good(trouble: Trouble, held: Collection[int]) -> int | None:
+    """The newest of the `held` states from before the trouble, which is the one to leave saved when giving up."""
+    return max((step for step in held if step <= trouble.start), default=None)
+
+
+def rolled_back(restored: GuardState, plan: GuardRollback) -> GuardState:
+    """The guard's state once step `plan.to` has been restored, whose own was `restored`."""
+    names = "accepted", "left_out", "place", "trial", "events", "totals"
+    return replace(restored, **{name: getattr(plan.carried, name) for name in names})
+
+
+def left_out_at(state: GuardState, step: int) -> LeftOut | None:
+    """The range that `step` is in, if any. The loop then goes on with step `stop`, and moves its data to `marks`."""
+    return next((found for found in state.left_out if found.start <= step < found.stop), None)
+
+
+def check_ending(state: GuardState, step: int) -> None:
+    """Refuse to call a run finished at `step` if its last rollback has cured nothing."""
+    place = state.place
+    if place is not None and state.last_applied < place.start and place.rollbacks + (step > place.stop) > 1:
+        raise DivergenceError(f"the training has diverged at step {place.start}: no step since then has been good")
+
+
+def states_to_hold(state: GuardState, step: int, held: Collection[int]) -> set[int]:
+    """Which of the finite states must stay, at most two: one that has aged well, and the next to do so."""
+    aged = max((one for one in held if one <= _calm_until(state, step) - WINDOW), default=min(held, default=None))
+    if aged is None:
+        return set()
+    # The next is the first that is far enough from it to be worth a copy, or until there is one, the newest.
+    younger = sorted(one for one in held if aged < one <= _calm_until(state, step))
+    return {aged, next((one for one in younger if one >= aged + WINDOW // 2), max(younger, default=aged))}
+
+
+def is_copy_due(state: GuardState, step: int, held: Collection[int]) -> bool:
+    """For a loop that copies its state only for the guard: whether to copy that of `step`."""
+    return not held or (_calm_until(state, step) == step and step - max(held) >= WINDOW)
+
+
+def _calm_until(state: GuardState, step: int) -> int:
+    """The newest state that nothing speaks against."""
+    if state.trial is not None and state.place is not None:
+        return min(step, state.place.start)
+    return step if state.odd_since is None else max(state.odd_since, step - WINDOW)
+
+
+def _rollbacks_near(state: GuardState, start: int) -> int:
+    place = state.place
+    # A run that was taken far back needs as long to meet the same trouble again.
+    return place.rollbacks if place and start <= place.stop + _NEAR + place.stop - place.start else 0
+
+
+def _back(state: GuardState, step: int, count: int) -> int:
+    """The step that is `count` before `step`, not counting those that are left out."""
+    for _ in range(count):
+        found = left_out_at(state, step - 1)
+        step = (step if found is None else found.start) - 1
+    return max(step, 0)
+
+
+def _merged(ranges: tuple[LeftOut, ...], new: LeftOut) -> tuple[LeftOut, ...]:
+    touching = [new, *(old for old in ranges if old.start <= new.stop and new.start <= old.stop)]
+    joined = replace(max(touching, key=lambda one: one.stop), start=min(one.start for one in touching))
+    others = [old for old in ranges if old not in touching]
+    return tuple(sorted([*others, joined], key=lambda one: one.start)[-_MAX_RANGES:])
+
+
+def _steps(start: int, stop: int) -> str:
+    return f"step {start}" if stop - start == 1 else f"steps {start} to {stop - 1}"
