@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.data.streaming import all_numbers, flat, loader_of, numbers, read_numbers, step_together, take
+from tests.ranks import run_ranks
 from waypost import MismatchError, Shards, UsageError
 from waypost.checkpoint.state.sources import sources_in
 from waypost.data.loader import feed_of
@@ -168,3 +169,30 @@ def test_a_loader_shows_the_samples_of_a_loop_that_has_only_indices(samples, shu
     schedule, loader = BatchSchedule(samples, 12, 4, shuffle, 3), loader_of(range(samples), seed=3, shuffle=shuffle)
     for step in range(6):
         assert named_by(schedule.describe(step), loader) == flat(schedule.indices(step, at) for at in range(3))
+
+
+def roll_back_on_ranks(rank):
+    opened, found = set(), []
+    stream = Shards(list(enumerate([30] * 8)), lambda shard: opened.add(shard[0]) or read_numbers(shard))
+    for data, options in [(range(103), {"num_workers": 1}), (stream, {"lanes": 8, "global_batch": 16})]:
+        loader = loader_of(data, **options)
+        live, start = loader.endless(), loader.state_dict()
+        loader.skip_to((0, 5 * options.get("global_batch", 10)))
+        first_opened, batches = {*opened}, [next(live) for _ in range(20)]
+        mark = loader.mark()
+        loader.load_state_dict(start)
+        batches.append(next(live))
+        loader.skip_to(mark)
+        if not rank:
+            loader.samples(*mark, mark[1] + 1)
+        found.append(batches + [next(live) for _ in range(12)])
+    return found, first_opened
+
+
+def test_ranks_roll_back_together_and_each_reads_only_its_own_lanes_to_skip():
+    (first, first_opened), (second, second_opened) = run_ranks(2, roll_back_on_ranks)
+    assert len(first_opened) == len(second_opened) == 4
+    controls = loader_of(range(103)), loader_of(numbers([30] * 8), lanes=8, global_batch=16)
+    for control, *shares in zip(controls, first, second, strict=True):
+        batches = take(control, 37)
+        assert list(map(flat, zip(*shares, strict=True))) == [*batches[5:25], batches[0], *batches[25:]]

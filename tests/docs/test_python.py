@@ -261,6 +261,13 @@ def test_an_epoch_loop_evaluates_after_a_save_at_an_epochs_end(run):
     assert evaluated == [2, 3]
 
 
+@example("data.md", 3)
+def test_the_samples_of_a_step_are_made_again(run):
+    dataset = torch.arange(200)
+    third_of_second_epoch = list(itertools.islice(waypost.DataLoader(dataset, global_batch=64).endless(), 7))[-1]
+    assert torch.equal(torch.stack(run(dataset=dataset).suspects), third_of_second_epoch[:4])
+
+
 def corpus():
     """Writes 300,000 tokens to two shards, and returns their tokenizer."""
     os.mkdir("corpus")
