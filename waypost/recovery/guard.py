@@ -132,7 +132,7 @@ class GuardState(Struct, frozen=True, omit_defaults=True):
     last_value: float = 0.0  # the last finite value of what `level` follows
     last_applied: int = -1
     odd_since: int | None = None  # the first of the latest steps, if those were all bad or had a raised loss
-    high_steps: int = 0  # how many of the latest steps in a row have had a diverged loss
+    high_steps: int = 0  # how many steps have had a diverged loss since it was last not even raised
     # The steps of the last `WINDOW` that were skipped for each cause.
     non_finite: tuple[int, ...] = ()
     spikes: tuple[int, ...] = ()
@@ -262,4 +262,5 @@ def _follow_level(state: GuardState, step: int, reading: Reading) -> tuple[Guard
         # No real data is many times harder than what the untrained model made of it.
         is_plausible = not is_loss or value < 10 * max(abs(level.first), level.margin(state.usual))
         trial = replace(trial, has_failed=True) if is_as_high and is_plausible else None
-    return replace(state, high_steps=state.high_steps + 1 if excess > 1 else 0, trial=trial), excess > 0.5
+    is_raised = excess > 0.5
+    return replace(state, high_steps=state.high_steps + (excess > 1) if is_raised else 0, trial=trial), is_raised
