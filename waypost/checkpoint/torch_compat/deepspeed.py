@@ -4,6 +4,7 @@ Nothing here imports DeepSpeed, or calls a collective.
 """
 
 import gc
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -255,6 +256,19 @@ def load_counters(engine: Any, saved: Mapping[str, Any]) -> None:
         vars(scaler).update({name: fields[name] for name in _SCALER_FIELDS if name in fields})
     if (scaler := _autocast_scaler(engine)) is not None and saved.get("grad_scaler"):
         scaler.load_state_dict(saved["grad_scaler"])
+
+
+def last_step(engine: Any) -> tuple[float | None, bool]:
+    """The gradient norm of the engine's last step if it has one, and whether that step overflowed a scale that adapts.
+
+    The norm is not finite if the engine has dropped the update for its gradients. Some set-ups apply such an update.
+    """
+    if getattr(engine.optimizer, "overflow", False):
+        scaler = _dynamic_scaler(engine)
+        return math.inf, scaler is not None and scaler.cur_scale > getattr(scaler, "min_scale", 1)
+    norm = engine.get_global_grad_norm()
+    # DeepSpeed gives -1 for a norm that is not finite.
+    return None if norm is None else math.nan if norm < 0 else float(norm), False
 
 
 def _dynamic_scaler(engine: Any) -> Any:
