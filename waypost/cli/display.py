@@ -9,11 +9,12 @@ from rich.filesize import decimal as size_of
 
 from waypost.checkpoint.reports import ROOT
 from waypost.cli.reports import Report
+from waypost.elastic.report.bad_steps import summary_of
 from waypost.errors import some_of
 from waypost.redaction import safe_line as printable
 
 _MAX_COLUMN = 100
-_DRILL_ROWS = 8
+_DRILL_ROWS, _GUARD_ROWS = 8, 10
 _STATUS_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red", "skipped": None}
 
 __all__ = ["printable", "size_of"]
@@ -53,13 +54,13 @@ def contents(report: Report) -> None:
         summary += [
             ("identity", _identity(report["identity"])),
             ("parent", _identity(parent) if parent else "none"),
-            *(("recovery", short_json(event)) for event in report["lineage"]["events"]),
             ("created", report["created"]),
             ("ranks", report["ranks"]),
             ("NaN or Inf", ", ".join(report["non_finite"])),
             ("producer", ", ".join(f"{name} {version}" for name, version in report["producer"].items())),
             ("format", report["version"]),
         ]
+    summary += _history(report["lineage"]["events"], report["bad_steps"])
     table([], [row for row in summary if row[1] != ""])
     tensors = [(t["name"], t["dtype"], t["shape"], size_of(t["nbytes"]), _notes(t)) for t in report["tensors"]]
     values = [(found["name"], short_json(found["value"]), _notes(found)) for found in report["values"]]
@@ -71,6 +72,33 @@ def contents(report: Report) -> None:
         table(["name", "value", "notes"], values)
     print_notes(report)
     _print_log_damage(report)
+
+
+def _history(events: Sequence[Report], bad_steps: Report) -> list[tuple[str, str]]:
+    """The rows for a lineage's inexact recoveries, and for what the guard has done."""
+    rows = [("recovery", short_json(event)) for event in events if "guard" not in event]
+    ranges = [_range(*steps) for steps in bad_steps["left_out"]]
+    rows += [("bad steps", summary_of(bad_steps)), ("left out", f"step(s) {', '.join(ranges)}" * bool(ranges))]
+    found = [event for event in events if "guard" in event]
+    if len(found) > _GUARD_ROWS:
+        rows.append(("...", f"--json lists {len(found) - _GUARD_ROWS} earlier event(s)"))
+    for event in found[-_GUARD_ROWS:]:
+        facts = [_fact(name, value) for name, value in event.items() if name != "guard" and value not in ("", None)]
+        rows.append((str(event["guard"]), ", ".join(facts)))
+    return rows
+
+
+def _fact(name: str, value: Any) -> str:
+    match name, value:
+        case "cause", _:
+            return str(value)
+        case "left_out", [int(start), int(stop)]:
+            return f"left out {_range(start, stop)}"
+    return f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+
+
+def _range(start: int, stop: int) -> str:
+    return str(start) if stop - start == 1 else f"{start} to {stop - 1}"
 
 
 def findings(report: Report) -> None:

@@ -16,6 +16,7 @@ from waypost.cli.display import line, printable, short_json
 from waypost.cli.operating import ANSWER_SECONDS, Address, Timeout
 from waypost.cli.reports import Report
 from waypost.elastic.protocol.config import JobPolicy
+from waypost.elastic.report.bad_steps import summary_of
 from waypost.errors import JobError, NotFoundError, UsageError, some_of
 from waypost.runtime.deadlines import checked_timeout
 from waypost.universal_format.storage import local_path
@@ -130,7 +131,12 @@ def report(
             raise NotFoundError(f"{log} has no metric {metric!r}; it has {known}")
         page.write_page(timeline, output)
         places = {"page": str(output.absolute()), "event_log": str(log), "unreadable_lines": timeline.unreadable}
-        print_report(finite(timeline.figures.record()) | places, _show_page, as_json)
+        at_fault = [
+            {"run": lane.run, "worker": lane.worker, "host": lane.host, "faults": len(lane.faults)}
+            for lane in timeline.lanes
+            if lane.faults
+        ]
+        print_report(finite(timeline.figures.record()) | places | {"workers_at_fault": at_fault}, _show_page, as_json)
 
 
 def _sizes_of(text: str) -> list[int]:
@@ -197,4 +203,9 @@ def _show_page(report: Report) -> None:
     goodput = "" if report["goodput"] is None else f", goodput {report['goodput']:.1%}"
     faults = f"{sum(report['failures'].values())} failure(s), {report['redone_steps']} step(s) redone"
     line(f"step {report['step']}{goodput}, {faults}")
+    if bad_steps := summary_of(report):
+        line(f"bad steps: {bad_steps}", "yellow")
+    named = [f"worker {one['worker']} on {one['host'] or 'an unknown host'}" for one in report["workers_at_fault"]]
+    if named:
+        line(f"wrong results came from {some_of(named)}", "yellow")
     line(f"wrote {report['page']}", "green")

@@ -11,6 +11,7 @@ from waypost.cli.common import AsJson, failing_in_one_line, print_report
 from waypost.cli.display import line, printable, table
 from waypost.cli.reports import Report
 from waypost.elastic.driver.event_log import metrics_text
+from waypost.elastic.report.bad_steps import summary_of
 from waypost.errors import NotFoundError, PeerError, some_of
 from waypost.runtime.deadlines import checked_timeout
 
@@ -143,6 +144,7 @@ def _show_status(report: Report) -> None:
         ("step", f"{report['step']}{pace}{age}"),
         ("metrics", metrics_text(report["metrics"])),
         ("goodput", "" if report["goodput"] is None else f"{report['goodput']:.1%}"),
+        *_bad_steps(report["bad_steps"]),
         ("snapshot", _step(report["snapshot_step"], "none") if "snapshot_step" in report else ""),
         ("saved", _step(report["durable_step"], "nothing")),
         (
@@ -159,7 +161,18 @@ def _show_status(report: Report) -> None:
     table([], [row for row in summary if row[1]])
     line("")
     headings = ["worker", "rank", "state", "phase", "node", "host", "pid", "microbatches", "compute", "wait", "marks"]
-    table(headings, [_worker_row(worker) for worker in report["workers"]])
+    at_fault = {one["worker"] for one in report["bad_steps"]["workers_at_fault"]}
+    table(headings, [_worker_row(worker, worker["worker"] in at_fault) for worker in report["workers"]])
+
+
+def _bad_steps(found: Report) -> list[tuple[str, str]]:
+    last, at_fault = found["last"], found["workers_at_fault"]
+    return [
+        ("bad steps", summary_of(found)),
+        ("last bad step", f"{last['event']} at step {last['step']}: {last['message']}" if last else ""),
+        ("at fault", some_of([f"worker {one['worker']} ({one['faults']} time(s))" for one in at_fault])),
+        ("audits", f"{found['audits']} passed" * bool(found["audits"])),
+    ]
 
 
 def _show_scaled(report: Report) -> None:
@@ -224,9 +237,10 @@ def _at_risk(report: Report) -> str:
     return "; ".join(parts) or _lost(0)
 
 
-def _worker_row(worker: Report) -> list[object]:
+def _worker_row(worker: Report, is_at_fault: bool) -> list[object]:
     marks = [f"silent for {worker['silent_seconds']:.0f} s"] if worker["silent_seconds"] else []
     marks += ["straggler"] if worker["straggler"] else []
+    marks += ["at fault"] if is_at_fault else []
     marks += [f"leaving: {worker['leaving']}"] if worker["leaving"] else []
     seconds = [f"{worker[key]:.3f} s" if worker[key] else "" for key in ("compute_seconds", "wait_seconds")]
     cells = [worker[key] for key in ("worker", "rank", "state", "phase")]

@@ -11,10 +11,11 @@ from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
 from waypost.checkpoint.levels.parts import NodeCopies, Part, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import LEVELS, ROOT
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
+from waypost.recovery.guard import ROLLBACK, SKIP, VETO, from_lineage
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.universal_format.checksums import ZARR_FEATURE
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, TensorEntry
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, TensorEntry
 from waypost.universal_format.rank_files import SHARED
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.run_listing import RunListing, locate, read_run, unfinished_attempts
@@ -107,12 +108,21 @@ def contents(url: str, options: ReadOptions, match: str | None, rank: int | None
         "non_finite": manifest.non_finite,
         "producer": manifest.producer,
         "lineage": to_builtins({"parent": manifest.lineage.parent, "events": manifest.lineage.events}),
+        "bad_steps": _bad_steps(manifest.lineage),
         "tensors": tensors,
         "values": values,
         "notes": foreign.contents.notes if foreign else [],
         "left_behind": [left._asdict() for left in foreign.contents.left_behind] if foreign else [],
         "log_damage": run.damage if run else [],
     }
+
+
+def _bad_steps(lineage: Lineage) -> Report:
+    """What the guard had done up to a checkpoint. The lineage has only its latest events, but the counts of all."""
+    state = from_lineage(lineage)
+    names = {"vetoed_steps": VETO, "skipped_steps": SKIP, "rollbacks": ROLLBACK}
+    counts = {name: state.totals.get(kind, 0) for name, kind in names.items()}
+    return counts | {"left_out": [[one.start, one.stop] for one in state.left_out]}
 
 
 def findings(storage: Storage, step: int | None, every: bool) -> Report:

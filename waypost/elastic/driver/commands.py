@@ -2,7 +2,7 @@
 
 import threading
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -55,9 +55,9 @@ class Commands:
         self._nodes: dict[str, Hello] = {}
         self._drained_by_ray: set[str] = set()
 
-    def control(self, controller: Controller) -> None:
+    def control(self, controller: Controller, bad_steps: Callable[[], dict[str, Any]]) -> None:
         """Call it before `take`."""
-        self._controller, self._state = controller, controller.state
+        self._controller, self._state, self._bad_steps = controller, controller.state, bad_steps
 
     def take(self, questions: Iterable[Asked], batch: list[events.Event], log: Path) -> None:
         """Answer what can be answered now, and add what the questions order to the controller's next `batch`."""
@@ -90,7 +90,7 @@ class Commands:
     def _take(self, asked: Asked, batch: list[events.Event], log: Path) -> None:
         match question := asked.question:
             case AskStatus():
-                report = {"event_log": str(log), **self._controller.status()}
+                report = {"event_log": str(log), **self._controller.status(), "bad_steps": self._bad_steps()}
             case AskScale():
                 report = self._scale(question, batch)
             case AskDrain(name):

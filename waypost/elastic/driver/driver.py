@@ -188,7 +188,8 @@ def run(
         folder = stack.enter_context(registry.claimed(name))
         log = stack.enter_context(closing(EventLog(log_path or folder / EVENTS_FILE, env)))
         local = stack.enter_context(ray_adapter.connected(address, needs, uploads, bool(env)))
-        log.listener = stack.enter_context(closing(Metrics())).add
+        metrics = stack.enter_context(closing(Metrics()))
+        log.listener = metrics.add
         here = ray_adapter.node_address()
         server = stack.enter_context(closing(ControlServer(here, secret)))
         stores = stack.enter_context(closing(RendezvousStores(here)))
@@ -215,7 +216,7 @@ def run(
         if warning := rollback.carry_out(job):
             log.write("resuming", {"step": 0}, warning)
         ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
-        commands.control(controller := Controller(policy, 0.0))
+        commands.control(controller := Controller(policy, 0.0), metrics.bad_steps)
         return _Driver(commands, controller, server, stores, actors, log, ownership).run()
 
 

@@ -26,10 +26,17 @@ GAUGES = {
     "stragglers": ("The workers that are slow now.", ""),
     "late_workers": ("How often the others went on without a worker that was late.", ""),
     "failures": ("Workers that were lost, hung, raised or differed.", "event"),
-    "recoveries": ("How often training went on after failures.", ""),
+    "recoveries": ("How often training went on after failures or a rollback.", ""),
     "inexact_recoveries": ("A pipeline's repairs that were not exact.", ""),
     "rescales": ("Changes in the number of workers that train.", ""),
     "redone_steps": ("Steps that were done again.", ""),
+    "vetoed_steps": ("Tries at a step that were not committed, for a loss or gradient that looked wrong.", ""),
+    "skipped_steps": ("Steps whose batch was skipped.", ""),
+    "rollbacks": ("How often the guard rolled the job back.", ""),
+    "left_out_steps": ("Steps that rollbacks have taken out of the run.", ""),
+    "worker_faults": ("How often a worker was found to have computed wrongly.", ""),
+    "audits": ("Audits that passed.", ""),
+    "failed_audits": ("Audits in which workers got different results.", ""),
     "saves": ("Saves that were committed.", ""),
     "failed_saves": ("Saves that failed.", ""),
     "snapshots": ("Snapshots that were taken.", ""),
@@ -47,15 +54,21 @@ class Metrics:
         import ray
 
         self._figures, self._lock, self._closed = Figures(), threading.Lock(), threading.Event()
+        self._is_broken = False
         self._thread = start_daemon("waypost-metrics", self._serve) if ray.is_initialized() else None
 
     def add(self, event: Mapping[str, Any]) -> None:
         try:
-            if not self._closed.is_set() and (entry := entry_of(event)) is not None:
+            if not self._is_broken and (entry := entry_of(event)) is not None:
                 with self._lock:
                     self._figures.add(entry)
         except Exception as error:
+            self._is_broken = True
             self._give_up(error)
+
+    def bad_steps(self) -> dict[str, Any]:
+        """What `waypost status` shows of the guard. It is kept up even if Ray takes no metrics."""
+        return self._figures.bad_steps.status()
 
     def close(self) -> None:
         self._closed.set()

@@ -1,4 +1,4 @@
-"""The page's picture: the metric, the steps, the workers and the checkpoints over one axis of time, as SVG."""
+"""The page's picture: the metric, steps, bad steps, workers and checkpoints over one axis of time, as SVG."""
 
 import io
 import warnings
@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
 from waypost.elastic.report import style
+from waypost.elastic.report.bad_steps import AT_FAULT
 from waypost.elastic.report.figures import RECOVERY, RESCALING
 from waypost.elastic.report.timeline import LATE, RESCALE, SLOW, Curve, Timeline, WorkerLane
 
@@ -58,9 +59,11 @@ class _Chart:
         unit, self._unit = style.unit_for(self._end)
         lanes = _chosen(timeline.lanes)
         levels = [level for level, times in timeline.checkpoints.items() if times]
+        kinds = [kind for kind, times in timeline.finding_times.items() if times]
         panels = [
             (2.4 * bool(timeline.curves), self._metric),
             (1.5, self._steps),
+            (0.22 * len(kinds), lambda axes: self._bad_steps(axes, kinds)),
             (min(0.2 * len(lanes) + 0.1, 8) * bool(lanes), lambda axes: self._workers(axes, lanes)),
             (0.22 * len(levels), lambda axes: self._checkpoints(axes, levels)),
         ]
@@ -109,6 +112,14 @@ class _Chart:
                 keys += axes.plot(*points, drawstyle="steps-post", color=colour, lw=1.2, label=label)
         return keys if len(keys) > 1 else []
 
+    def _bad_steps(self, axes: Axes, kinds: list[str]) -> list[Any]:
+        axes.set_title("Bad steps")
+        for row, kind in enumerate(kinds):
+            times, (marker, colour) = self._distinct(self._timeline.finding_times[kind]), style.FINDING_MARKS[kind]
+            axes.plot(times, np.full_like(times, row), marker, color=colour, ms=6)
+        _name_rows(axes, kinds)
+        return []
+
     def _workers(self, axes: Axes, lanes: list[WorkerLane]) -> list[Any]:
         left_out = len(self._timeline.lanes) - len(lanes)
         axes.set_title("Workers" + f" ({left_out:,} more are left out)" * bool(left_out))
@@ -121,9 +132,12 @@ class _Chart:
             if boxes:
                 axes.add_collection(PolyCollection(boxes, facecolors=colour, linewidths=0))
                 keys.append(Patch(color=colour, label=state))
+        looks: dict[str, Any] = {"mec": "white", "mew": 0.5, "ms": 8 if len(lanes) < 60 else 4}
         if crosses := [(time, row) for row, lane in enumerate(lanes) for time in self._distinct(lane.failures)]:
-            size = 8 if len(lanes) < 60 else 4
-            axes.plot(*zip(*crosses, strict=True), "X", color=style.RED, mec="white", mew=0.5, ms=size)
+            axes.plot(*zip(*crosses, strict=True), "X", color=style.RED, **looks)
+        if faults := [(time, row) for row, lane in enumerate(lanes) for time in self._distinct(lane.faults)]:
+            marker, colour = style.FINDING_MARKS[AT_FAULT]
+            keys += axes.plot(*zip(*faults, strict=True), marker, color=colour, label="at fault", **looks)
         rows = range(0, len(lanes), -(-len(lanes) // 44))
         axes.set_yticks(rows, [self._label(lanes[row]) for row in rows])
         axes.set_ylim(len(lanes) - 0.4, -0.6)
@@ -142,9 +156,7 @@ class _Chart:
         for row, level in enumerate(levels):
             times = self._distinct(self._timeline.checkpoints[level])
             axes.plot(times, np.full_like(times, row), "|", color=style.INK, ms=9)
-        axes.set_yticks(range(len(levels)), levels)
-        axes.set_ylim(len(levels) - 0.4, -0.6)
-        axes.tick_params(axis="y", length=0)
+        _name_rows(axes, levels)
         return []
 
     def _backdrop(self, axes: Axes) -> list[Any]:
@@ -209,11 +221,19 @@ class _Chart:
         return [(began / self._unit, ended / self._unit) for began, ended in merged]
 
 
+def _name_rows(axes: Axes, names: list[str]) -> None:
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+
+
 def _chosen(lanes: list[WorkerLane]) -> list[WorkerLane]:
-    """The lanes to draw. If there are too many, those of workers that failed or were slow are preferred."""
-    by_interest = sorted(
-        lanes, key=lambda lane: not lane.failures and all(state not in (SLOW, LATE) for _, state in lane.states)
-    )
+    """The lanes to draw. If there are too many, those of workers that failed, erred or were slow are preferred."""
+
+    def is_dull(lane: WorkerLane) -> bool:
+        return not (lane.failures or lane.faults or any(state in (SLOW, LATE) for _, state in lane.states))
+
+    by_interest = sorted(lanes, key=is_dull)
     return sorted(by_interest[:MAX_LANES], key=lambda lane: (lane.run, lane.worker))
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from waypost.elastic.protocol.config import RESTART
 from waypost.elastic.protocol.messages import FINISH, TRAIN
+from waypost.elastic.report.bad_steps import SKIPPED, BadSteps
 from waypost.elastic.report.entries import Entry, number_in
 
-USES = "training", "stall", "redone", "recovery", "rescaling", "start-up", "ending"
-TRAINING, STALL, REDONE, RECOVERY, RESCALING, START_UP, ENDING = USES
+USES = "training", "stall", "redone", "bad steps", "recovery", "rescaling", "start-up", "ending"
+TRAINING, STALL, REDONE, BAD_STEPS, RECOVERY, RESCALING, START_UP, ENDING = USES
 FAILURES = "worker lost", "frozen", "hung", "gpu hung", "blocked", "group stuck", "error", "replica differs"
 LEVELS = "memory", "peer", "disk", "root"  # the checkpoint levels, as the log names them
 ROOT, LIVE = "root", "live"  # a state from `LIVE` was healed from other workers
@@ -49,11 +50,14 @@ class TimeAccount:
 
     def stall(self, seconds: float, within: str | None) -> None:
         """Book a save's stall. It is logged when the save ends, so its time may already be booked to `within`."""
-        moved = min(seconds, self.seconds[within]) if within else 0.0
-        if within:
-            self.seconds[within] -= moved
-            self.seconds[STALL] += moved
-        self._pending_stall += seconds - moved
+        self._pending_stall += seconds - (self.move(seconds, within, STALL) if within else 0.0)
+
+    def move(self, seconds: float, source: str, target: str) -> float:
+        """Book to `target` so many of the seconds that `source` has. Returns how many that were."""
+        moved = min(seconds, self.seconds[source])
+        self.seconds[source] -= moved
+        self.seconds[target] += moved
+        return moved
 
     def with_the_rest(self, use: str, wall: float | None) -> dict[str, float]:
         """The seconds by use, with the unbooked time up to `wall`, or the last reading, counted as `use`."""
@@ -86,7 +90,7 @@ class Figures:
         self.calls_again = False  # whether a worker stays after an error, and calls the function again
         self.runs = self.step = self.redone_steps = self.recoveries = self.rescales = self.inexact_recoveries = 0
         self.saves = self.failed_saves = self.snapshots = self.skipped_snapshots = 0
-        self.late_workers = 0
+        self.late_workers, self.bad_steps = 0, BadSteps()
         self.saved_step: int | None = None
         self.save_seconds: float | None = None
         self.step_seconds = 0.0
@@ -113,6 +117,9 @@ class Figures:
             return
         if entry.event in self.failures:
             self._fail(entry)
+        self.bad_steps.add(entry)
+        if entry.event in ("left the loop", "ended") and self.bad_steps.is_left_out(self.step):
+            self.step = max(self.step, entry.step)  # the job's last steps were left out
         match entry.event:
             case "started":
                 self.job, self.mode = entry.job, entry.mode
@@ -136,8 +143,10 @@ class Figures:
                 self._is_stopping = True
             case "restored":
                 self._restored(entry)
+            case "step vetoed" | "step skipped":
+                self._bad_step(entry)
             case "rolled back":
-                self._go_to(entry.to)
+                self._rolled_back(entry)
             case "healed":
                 self._note_source(LIVE)
             case "layers lost" if self._gap:
@@ -183,6 +192,7 @@ class Figures:
             "inexact_recoveries": self.inexact_recoveries,
             "rescales": self.rescales,
             "redone_steps": self.redone_steps,
+            **self.bad_steps.record(),
             "saves": self.saves,
             "failed_saves": self.failed_saves,
             "save_seconds": self.save_seconds,
@@ -197,6 +207,7 @@ class Figures:
         if self.outcome == "finished":  # to train those steps again is new work
             self.step = self._furthest = 0
             self.saved_step = None
+            self.bad_steps.begin_anew()
         self.runs, self.outcome, self._size = self.runs + 1, "", 0
         self._is_running, self._is_stopping, self._ready = True, False, self.clock.now
         self._interrupt(START_UP)
@@ -206,19 +217,41 @@ class Figures:
         # A program in restart mode may report only every so many steps.
         count = max(after - self.step, 1) if self.mode == RESTART else 1
         if self._gap is not None:
-            # The rest of a group's first step is the rendezvous and the passing on of state.
-            usual = count * self.step_seconds if self._gap.use != START_UP or self.mode == RESTART else 0
-            self._close_gap(max(self._ready, clock.now - usual) if usual else self._ready, is_over=True)
+            self._go_on_after(self._gap, count)
         else:
             seconds = (clock.now - clock.booked) / count
             self.step_seconds += _SMOOTHING * (seconds - self.step_seconds) if self.step_seconds else seconds
-        if redone := min(max(self._furthest - (after - count), 0), count):
+        # A step whose time has gone to bad steps is new work when it is done at last.
+        redone = min(max(self._furthest - (after - count), 0), count) - self.bad_steps.take_back(entry.step)
+        if (redone := max(redone, 0)) > 0:
             self.redone_steps += redone
             clock.book(REDONE, clock.booked + (clock.now - clock.booked) * redone / count)
         self._work = REDONE if redone == count else TRAINING
         clock.book(self._work, clock.now)
         self.step, self._furthest = after, max(self._furthest, after)
         self._note_metrics(entry)
+
+    def _go_on_after(self, gap: TrainingGap, steps: int) -> None:
+        """Close the gap, since so many steps have just ended."""
+        # The rest of a group's first step is the rendezvous and the passing on of state.
+        usual = steps * self.step_seconds if gap.use != START_UP or self.mode == RESTART else 0
+        self._close_gap(max(self._ready, self.clock.now - usual) if usual else self._ready, is_over=True)
+
+    def _bad_step(self, entry: Entry) -> None:
+        if self._gap is not None:
+            self._go_on_after(self._gap, 1)
+        self.clock.book(BAD_STEPS, self.clock.now)
+        if entry.event == SKIPPED:
+            self.bad_steps.skip(entry.step)
+            self.step, self._furthest = entry.step + 1, max(self._furthest, entry.step + 1)
+
+    def _rolled_back(self, entry: Entry) -> None:
+        if entry.cause:
+            gap = self._interrupt(RECOVERY)
+            gap.cause = gap.cause if gap.failures else entry.message or entry.cause
+        if entry.left_out:
+            self.clock.move(self.bad_steps.leave_out(*entry.left_out) * self.step_seconds, TRAINING, BAD_STEPS)
+        self._go_to(entry.to)
 
     def _interrupt(self, use: str, cause: str = "") -> TrainingGap:
         """Open a gap unless one is open. It begins at the last step, since a hang is found only later."""

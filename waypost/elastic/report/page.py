@@ -9,9 +9,10 @@ from typing import Any
 
 from waypost.elastic.protocol.config import RESTART
 from waypost.elastic.report import figures
+from waypost.elastic.report.bad_steps import details_of, summary_of
 from waypost.elastic.report.entries import Entry
 from waypost.elastic.report.style import USE_COLOURS, duration, moment, name_of, shown
-from waypost.elastic.report.timeline import MAX_NOTES, Timeline
+from waypost.elastic.report.timeline import MAX_FINDINGS, MAX_NOTES, Timeline, WorkerLane
 from waypost.errors import StorageError, UsageError, some_of
 
 _MAX_ROWS = 100
@@ -20,10 +21,21 @@ _MEANINGS = {
     figures.TRAINING: "steps that were done for the first time",
     figures.STALL: "saves and snapshots held the loop",
     figures.REDONE: "steps that were done again after going back",
-    figures.RECOVERY: "from the last step before a failure until training went on",
+    figures.BAD_STEPS: "steps that were vetoed, skipped or later left out",
+    figures.RECOVERY: "from the last step before a failure or a rollback until training went on",
     figures.RESCALING: "planned changes of workers, and waiting for enough of them",
     figures.START_UP: "before a run's first step",
     figures.ENDING: "after a run's last step",
+}
+_TILES_IF_ANY = {
+    "inexact_recoveries": "Inexact",
+    "late_workers": "Late workers",
+    "vetoed_steps": "Vetoed",
+    "skipped_steps": "Skipped",
+    "rollbacks": "Rollbacks",
+    "left_out_steps": "Steps left out",
+    "worker_faults": "Worker faults",
+    "failed_audits": "Failed audits",
 }
 _SOURCES = {figures.LIVE: "live workers"}  # where the page names a source otherwise than the log
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -80,6 +92,7 @@ def _page_of(timeline: Timeline) -> str:
         _tiles(record),
         f'<div class="wide" role="img" aria-label="The job over time">{draw(timeline)}</div>',
         *_time(record),
+        *_bad_steps(timeline, record),
         *_gaps(timeline),
         *_checkpoints(record),
         *_stragglers(timeline),
@@ -96,12 +109,19 @@ def _preface(timeline: Timeline, record: dict[str, Any]) -> Iterable[str]:
     kind += " over sharded replicas" * any(lane.replica is not None for lane in timeline.lanes)
     end = f"{last.outcome} at step {last.step:,}" if last.outcome else "is still running, or its driver was killed"
     yield f"{kind}, started on {_date(timeline.runs[0].wall)}. It {end}{f': {last.error}' if last.error else '.'}"
+    if at_fault := [_fault_of(timeline, lane) for lane in timeline.lanes if lane.faults]:
+        yield f"Wrong results came from {some_of(at_fault)}. Check that hardware."
     if not timeline.curves:
         how = "metrics= of save and snapshot" if record["mode"] == RESTART else "step.record()"
         others = f", or choose among {some_of(sorted(timeline.metric_names))} with --metric"
         yield f"No {timeline.metric} was recorded. Give it to {how}{others * bool(timeline.metric_names)}."
     if timeline.unreadable:
         yield f"{timeline.unreadable:,} line(s) of the log are torn or hold no event, and are left out."
+
+
+def _fault_of(timeline: Timeline, lane: WorkerLane) -> str:
+    host = f" on {shown(lane.host, 64)}" * bool(lane.host)
+    return f"{name_of(lane, len(timeline.runs))}{host} ({len(lane.faults):,} time(s))"
 
 
 def _tiles(record: dict[str, Any]) -> str:
@@ -111,10 +131,9 @@ def _tiles(record: dict[str, Any]) -> str:
         "Goodput": "none" if record["goodput"] is None else f"{record['goodput']:.1%}",
         "Failures": f"{sum(record['failures'].values()):,}",
         "Recoveries": f"{record['recoveries']:,}",
-        **({"Inexact": f"{record['inexact_recoveries']:,}"} if record["inexact_recoveries"] else {}),
-        **({"Late workers": f"{record['late_workers']:,}"} if record["late_workers"] else {}),
         "Rescales": f"{record['rescales']:,}",
         "Steps redone": f"{record['redone_steps']:,}",
+        **{title: f"{record[name]:,}" for name, title in _TILES_IF_ANY.items() if record[name]},
     }
     return _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in tiles.items()))
 
@@ -128,6 +147,22 @@ def _time(record: dict[str, Any]) -> Iterable[str]:
         rows.append((key, duration(seconds), f"{share:.1%}", _MEANINGS[use]))
     yield f'<h2>Where the time went</h2><div class="bar">{bar}</div>'
     yield _table(["use", "time", "share", "meaning"], rows)
+
+
+def _bad_steps(timeline: Timeline, record: dict[str, Any]) -> Iterable[str]:
+    findings = sorted((one for kept in timeline.findings.values() for one in kept), key=lambda one: one[0])
+    rows = [
+        (moment(time), entry.step, entry.event, "" if entry.worker is None else entry.worker, details_of(entry))
+        for time, entry in findings
+    ]
+    if rows or record["audits"]:
+        yield _tag("h2", "Bad steps")
+        audits = f" {record['audits']:,} audit(s) passed." * bool(record["audits"])
+        yield _tag("p", f"{summary_of(record) or 'None was found'}.{audits}")
+    if len(rows) < sum(map(len, timeline.finding_times.values())):
+        yield _tag("p", f"The last {MAX_FINDINGS} of each kind.")
+    if rows:
+        yield _table(["at", "step", "event", "worker", "message"], rows)
 
 
 def _gaps(timeline: Timeline) -> Iterable[str]:
@@ -185,7 +220,8 @@ def _notes(timeline: Timeline) -> Iterable[str]:
         rows.append((moment(time), entry.step, shown(entry.event, 40), worker, _details(entry)))
     yield _tag("h2", "Events")
     yield from _of_how_many(MAX_NOTES, timeline.note_count)
-    yield _table(["at", "step", "event", "worker", "message"], rows, "Nothing went wrong, and nothing changed.")
+    none = "There was no other." if any(timeline.findings.values()) else "Nothing went wrong, and nothing changed."
+    yield _table(["at", "step", "event", "worker", "message"], rows, none)
 
 
 def _details(entry: Entry) -> str:

@@ -1,5 +1,6 @@
 """Text and colours that the charts and the page share."""
 
+from waypost.elastic.report.bad_steps import AT_FAULT, AUDIT_FAILED, ROLLED_BACK, SKIPPED, VETOED
 from waypost.elastic.report.figures import USES
 from waypost.elastic.report.timeline import FAILURE, IDLE, INEXACT, LATE, MEMBER, RESCALE, SLOW, STARTING, WorkerLane
 from waypost.redaction import redacted, safe_line
@@ -7,10 +8,17 @@ from waypost.redaction import redacted, safe_line
 # Of Okabe and Ito's palette, which the colour-blind can tell apart.
 BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
 GREY, PALE, INK = "#9aa3ad", "#d5dae0", "#1f2933"
-USE_COLOURS = dict(zip(USES, (BLUE, PURPLE, ORANGE, RED, GREEN, GREY, PALE), strict=True))
+USE_COLOURS = dict(zip(USES, (BLUE, PURPLE, ORANGE, INK, RED, GREEN, GREY, PALE), strict=True))
 CURVE_COLOURS = BLUE, INK, SKY, ORANGE, PURPLE, GREEN, GREY
 STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, LATE: PURPLE, IDLE: SKY, STARTING: PALE}
 MARKS = {FAILURE: ("X", RED), RESCALE: ("D", GREEN), INEXACT: ("*", PURPLE)}
+FINDING_MARKS = {
+    VETOED: ("o", ORANGE),
+    SKIPPED: ("s", INK),
+    ROLLED_BACK: ("<", RED),
+    AT_FAULT: ("P", INK),
+    AUDIT_FAILED: ("v", PURPLE),
+}
 _UNITS = (("d", 86400, 3), ("h", 3600, 3), ("min", 60, 5), ("s", 1, 1))
 
 

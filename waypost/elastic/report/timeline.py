@@ -7,12 +7,13 @@ from math import isfinite, nan
 from typing import NamedTuple
 
 from waypost.elastic.protocol.messages import TRAIN
+from waypost.elastic.report.bad_steps import AT_FAULT, FINDINGS, is_finding
 from waypost.elastic.report.entries import Entry, number_in
 from waypost.elastic.report.figures import FAILURES, LEVELS, Figures, TrainingGap, ends_worker, levels_in, members_in
 
 STARTING, IDLE, MEMBER, SLOW, LATE = "starting", "spare", "in the group", "straggling", "late"
 FAILURE, RESCALE, INEXACT = "failure", "rescale", "inexact recovery"
-MAX_NOTES = 300
+MAX_NOTES, MAX_FINDINGS = 300, 50
 _MAX_CURVES, _MAX_NAMES = 6, 64
 # These are listed although they are no warnings.
 _NOTED = {*FAILURES, "scaled", "layout", "layers lost", "worker retired", "straggler swapped", "straggler recovered"}
@@ -51,6 +52,7 @@ class WorkerLane:
     replica: int | None = None  # the last sharded replica that it was in
     states: list[tuple[float, str]] = field(default_factory=list)  # each lasts until the next; the last is ""
     failures: list[float] = field(default_factory=list)
+    faults: list[float] = field(default_factory=list)  # when it was found to have computed wrongly
 
     @property
     def state(self) -> str:
@@ -93,6 +95,9 @@ class Timeline:
         self.lanes: list[WorkerLane] = []
         self.stragglers: list[Straggler] = []
         self.notes: deque[tuple[float, Entry]] = deque(maxlen=MAX_NOTES)  # only the newest
+        # The guard's events, by kind and apart from the notes, so that a flood of one kind hides no other.
+        self.finding_times = {kind: array("d") for kind in FINDINGS}
+        self.findings = {kind: deque[tuple[float, Entry]](maxlen=MAX_FINDINGS) for kind in FINDINGS}
         self.note_count = self.unreadable = 0
         self._living: dict[int, WorkerLane] = {}
         self._slow: dict[int, Straggler] = {}
@@ -119,7 +124,10 @@ class Timeline:
             self.saved_steps.add(now, figures.saved_step or 0)
         if figures.rescales != rescales:
             self.marks.append(Mark(now, RESCALE, str(len(figures.members))))
-        if entry.message or entry.event in _NOTED:
+        if is_finding(entry):
+            self.finding_times[entry.event].append(now)
+            self.findings[entry.event].append((now, entry))
+        elif entry.message or entry.event in _NOTED:
             self.notes.append((now, entry))
             self.note_count += 1
         self._follow(entry, now)
@@ -165,6 +173,8 @@ class Timeline:
         if entry.event == "worker started":
             self._lane(number).host = entry.host
             self._lane(number).enter(now, STARTING)
+        if entry.event == AT_FAULT:
+            self._last_lane(number).faults.append(now)
         if (lane := self._living.get(number)) is None:
             return
         if entry.event in FAILURES:
@@ -193,6 +203,11 @@ class Timeline:
             self._living[number] = WorkerLane(len(self.runs), number)
             self.lanes.append(self._living[number])
         return self._living[number]
+
+    def _last_lane(self, number: int) -> WorkerLane:
+        """The worker's lane in this run, even if it has left the job."""
+        past = (lane for lane in reversed(self.lanes) if (lane.run, lane.worker) == (len(self.runs), number))
+        return self._living.get(number) or next(past, None) or self._lane(number)
 
     def _end_straggling(self, number: int, now: float, outcome: str) -> None:
         if straggler := self._slow.pop(number, None):
