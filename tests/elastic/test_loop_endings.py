@@ -202,8 +202,8 @@ def test_a_resume_says_once_what_differs_from_the_script_whichever_worker_saved(
     assert result.value == {"gained": 2}
 
 
-def test_a_nan_loss_ends_the_job_and_the_next_resumes_from_before_it(forked, tmp_path):
-    options = {"checkpoint": tmp_path / "root", "save_every": 2}
+def test_without_the_guard_a_nan_loss_ends_the_job_and_the_next_resumes_from_before_it(forked, tmp_path):
+    options = {"checkpoint": tmp_path / "root", "save_every": 2, "guard": False}
     with pytest.raises(waypost.JobError, match=r"after 6 step.s., model/weight hold NaN.*step 4 is saved"):
         elastic.run(counting(99, at(5, "forward", lambda _: torch.nan)), workers=2, **options)
     result = elastic.run(counting(8), **options)

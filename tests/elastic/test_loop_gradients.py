@@ -144,8 +144,7 @@ def half_precision(device):
         with torch.autocast(device.type, torch.float16):
             loss = (model(inputs[indices]).float() - inputs[indices, :1]).square().mean()
         # Only one worker sees this overflow, and all must pass over the step.
-        loss = loss * (float("inf") if number == 4 and indices[0] % 8 else 1)
-        scaler.scale(loss * weight).backward()
+        scaler.scale(loss * weight * (float("inf") if number == 4 and indices[0] % 8 else 1)).backward()
         return loss
 
     def apply():

@@ -3,28 +3,32 @@
 A checkpoint is committed in `checkpoint.save.committer`.
 """
 
-from collections import Counter
+from collections import defaultdict
 from functools import reduce
+from heapq import nlargest
 from math import fsum
-from operator import or_
+from operator import itemgetter, or_
 
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.state import Generation, Worker
+from waypost.elastic.controller.tries import try_of
 from waypost.elastic.controller.watchdog import moving_average
-from waypost.elastic.protocol.messages import Commit, ReduceAgain, Vote
+from waypost.elastic.protocol.messages import Commit, ReduceAgain, Retry, Vote
+from waypost.recovery import blame
+from waypost.recovery.blame import Try
 
 
 class StepCommitter:
     """Collects the votes on each step of a loop, and commits it. A pipeline's committer extends this one."""
 
     def __init__(self, components: Components) -> None:
-        self._state, self._pool, self._saves, self._budget, _, self._stragglers = components
+        self._state, self._pool, self._saves, self._budget, _, self._stragglers, self._guard = components
 
     def on_vote(self, worker: Worker, vote: Vote) -> None:
         state, generation = self._state, self._state.generation
         if generation is None or (vote.generation, vote.step) != (generation.number, state.step):
             return
-        if worker.number not in generation.ranks:
+        if worker.number not in generation.ranks or vote.tries != generation.tries:
             return
         generation.votes[worker.number] = vote
         worker.progressed_at, worker.reported = state.now, False
@@ -42,8 +46,31 @@ class StepCommitter:
         elif any(vote.stale for vote in votes):
             state.send(generation.members, ReduceAgain(generation.number, state.step))
         else:
-            self._commit_step(generation, votes)
+            self._decide(generation, votes)
         generation.votes = {}
+
+    def _decide(self, generation: Generation, votes: list[Vote]) -> None:
+        """Commit the step, skip it or have it done again, as the guard says."""
+        state = self._state
+        one = None if self._guard.options is None else self._try_of(generation, votes)
+        action = blame.COMMIT if one is None else self._guard.review(one)
+        if action in (blame.COMMIT, blame.SKIP):
+            generation.shifts = [0]
+            self._commit_step(generation, votes, is_skipped=action == blame.SKIP)
+        elif one is not None and action in (blame.RETRY, blame.RETRY_AS_USUAL):
+            shift = self._next_shift(generation, one) if action == blame.RETRY else 0
+            generation.shifts.append(shift)
+            # A replica whose weights have gone bad needs a heal, and not another worker.
+            compare = bool(state.policy.compare_every) and generation.tries == 1 and shift != 0
+            state.send(generation.members, Retry(generation.number, state.step, generation.tries, shift, compare))
+
+    def _try_of(self, generation: Generation, votes: list[Vote]) -> Try | None:
+        return try_of(generation, votes, self._state.policy.replica_size)
+
+    def _next_shift(self, generation: Generation, one: Try) -> int:
+        shards = self._state.policy.replica_size
+        suspected = {generation.ranks[result.workers[0]] // shards for result in blame.worst(one)}
+        return blame.next_shift([worker.node for worker in generation.members[::shards]], suspected, generation.shifts)
 
     def _differ(self, votes: list[Vote]) -> bool:
         shards = self._state.policy.replica_size
@@ -53,10 +80,16 @@ class StepCommitter:
         """Mark the replicas that differ from the majority to be healed. Their gradients are not to be trusted."""
         state, shards = self._state, self._state.policy.replica_size
         # A worker that has just been healed is not counted, since it may have been healed from the one that differs.
-        digests = [Counter[str]() for _ in range(shards)]
+        digests = [defaultdict[str, float](float) for _ in range(shards)]
         for rank in range(len(votes)) if generation.steps else generation.sources:
             digests[rank % shards][votes[rank].digest] += 1
-        commonest = [counts.most_common(2) for counts in digests]
+        suspects = self._guard.suspects(self._try_of(generation, votes))
+        # In a tie, the replica that has made the step bad is the one to lose.
+        for rank in (generation.ranks[number] for number in suspects):
+            if votes[rank].digest in digests[rank % shards]:
+                digests[rank % shards][votes[rank].digest] -= 1 / (len(votes) + 1)
+        commonest = [nlargest(2, counts.items(), key=itemgetter(1)) for counts in digests]
+        at_fault = []
         for rank, (worker, vote) in enumerate(zip(generation.members, votes, strict=True)):
             (usual, count), *others = commonest[rank % shards]
             if vote.digest != usual:
@@ -66,15 +99,18 @@ class StepCommitter:
                 tied = "; no replica has a majority, so the lowest rank's is kept" if is_tied else ""
                 warning = f"the replica of rank {rank}, {worker}, differs from the others', and is replaced{tied}"
                 state.log_about(worker, "replica differs", warning)
+                at_fault += [worker] * (worker.number in suspects)
+        self._guard.blame(at_fault, "weights")
 
-    def _commit_step(self, generation: Generation, votes: list[Vote]) -> None:
+    def _commit_step(self, generation: Generation, votes: list[Vote], is_skipped: bool = False) -> None:
         """Count the step, decide what follows it (a save, a regroup, a comparison), and send `Commit` to all."""
         state, step = self._state, self._state.step
         seconds, generation.stepped = state.now - generation.stepped, state.now
         self._stragglers.measure(generation)
-        state.metrics = self._metrics_of(votes)
         size = len(generation.members)
-        state.log("step", generation=generation.number, workers=size, seconds=seconds, metrics=state.metrics)
+        if not is_skipped:
+            state.metrics = self._metrics_of(votes)
+            state.log("step", generation=generation.number, workers=size, seconds=seconds, metrics=state.metrics)
         state.step, state.stepped_at = state.step + 1, state.now
         for worker in generation.members:
             worker.holds = state.step
@@ -103,6 +139,7 @@ class StepCommitter:
             compare=bool(every) and size > state.policy.replica_size and state.step % (every or 1) == 0,
             speeds=generation.speeds,
             data_reports=[*dict.fromkeys(vote.data_report for vote in votes if vote.data_report)],
+            skipped=is_skipped,
         )
         state.send(generation.members, self._completed(decision, generation, votes))
         if decision.regroup:

@@ -183,7 +183,8 @@ class Gathers:
             case messages.Beat():
                 return
             case messages.Vote():
-                self._advance(worker, (message.generation, message.step, gathers.IN_STEP))
+                stage = gathers.IN_STEP + gathers.STAGES_PER_TRY * message.tries
+                self._advance(worker, (message.generation, message.step, stage))
             case gathers.Passed(place):
                 self._advance(worker, place)
             case messages.Returned() if worker.state is WorkerState.RELEASED:

@@ -74,8 +74,8 @@ class LateWorkers:
         state, generation = self._state, self._state.generation
         if not state.policy.balance or not (generation or state.awaited):
             self._wait = _Wait(None, 0.0, inf)
-        elif (key := (state.generations, generation is None, state.step)) != self._wait.key:
-            if generation and generation.steps:
+        elif (key := (state.generations, generation and generation.tries, state.step)) != self._wait.key:
+            if generation and generation.steps and not generation.tries:
                 self._measure_step(generation)
             interval = self._usual + self._spread + self._least_interval
             self._wait = _Wait(key, interval, state.now + interval)

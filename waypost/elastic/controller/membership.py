@@ -165,11 +165,18 @@ class WorkerPool:
         if not faults or faults[-1][1] != state.generations or now - faults[-1][0] > 1:
             faults.append((now, state.generations))
         self._faults[worker.node] = faults[-NODE_FAULTS:]
+        if len(faults) >= NODE_FAULTS and worker.node not in self.excluded:
+            self.keep_out(worker, f"has failed {len(faults)} times", NODE_MEMORY_SECONDS)
+
+    def keep_out(self, worker: Worker, why: str, seconds: float = inf) -> None:
+        """Put no new worker on this one's node, unless it is the job's only one, or the job stays short of workers."""
+        state, until = self._state, self._state.now + seconds
         other_nodes = (not self.is_barred(node) for node in state.by_node if node != worker.node)
-        if len(faults) >= NODE_FAULTS and worker.node not in self.excluded and any(other_nodes):
-            self.excluded[worker.node] = now + NODE_MEMORY_SECONDS
-            host = worker.hello and worker.hello.host
-            state.log("node excluded", f"{host} has failed {len(faults)} times, and is kept out", node=worker.node)
+        if worker.node in self.excluded:
+            self.excluded[worker.node] = max(self.excluded[worker.node], until)
+        elif any(other_nodes):
+            self.excluded[worker.node], host = until, worker.hello and worker.hello.host
+            state.log("node excluded", f"{host} {why}, and is kept out", node=worker.node)
 
     def note_brief_stay(self) -> None:
         """A worker was lost or late soon after it joined. If that keeps happening, the next must wait to join."""

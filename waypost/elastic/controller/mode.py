@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from waypost.elastic.controller import watchdog
 from waypost.elastic.controller.budget import FailureBudget
+from waypost.elastic.controller.guard import StepGuard
 from waypost.elastic.controller.membership import Rendezvous, WorkerPool
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
@@ -21,6 +22,7 @@ class Components(NamedTuple):
     budget: FailureBudget
     rendezvous: Rendezvous
     stragglers: StragglerDetector
+    guard: StepGuard
 
 
 class Mode:
@@ -30,7 +32,7 @@ class Mode:
     retries_in_process = False
 
     def __init__(self, components: Components) -> None:
-        self._state, self._pool, self._saves, self._budget, self._rendezvous, _ = components
+        self._state, self._pool, self._saves, self._budget, self._rendezvous, _, self._guard = components
 
     def prepare(self) -> None:
         """Called before `advance` or `review_generation`, and also while workers are awaited."""

@@ -73,6 +73,7 @@ class Worker:
     wait_seconds: float = 0.0
     pace: float = 0.0  # a moving average of its seconds for one microbatch
     microbatches: int = 0
+    faults: int = 0  # how often it has been found to compute wrongly
 
     @property
     def node(self) -> str:
@@ -120,11 +121,17 @@ class Generation:
     steps: int = 0
     pausing: bool = False
     speeds: dict[int, float] = field(default_factory=dict)
+    shifts: list[int] = field(default_factory=lambda: [0])  # the `Retry.shift` of each try at the present step
 
     def __post_init__(self) -> None:
         self.ranks = {worker.number: rank for rank, worker in enumerate(self.members)}
         self.active = set(self.ranks)  # the members whose part is not over yet
         self.stages = [self.members]  # the groups that do the same work: all members, or each stage's replicas
+
+    @property
+    def tries(self) -> int:
+        """How many tries at the present step are over."""
+        return len(self.shifts) - 1
 
 
 class ControllerState:

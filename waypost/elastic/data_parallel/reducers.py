@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from waypost.checkpoint.torch_compat.tensors import (
     sharded_like,
     version_of,
 )
+from waypost.elastic.data_parallel.norms import norm_of, total_norm
 from waypost.elastic.data_parallel.reserve import MemoryReserve
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup, PendingCall
@@ -152,6 +154,8 @@ class Reducer(ABC):
         self.aborts_backward = True
         # Whether to send during backward. It turns false for good once a gradient has changed after it was sent.
         self.overlaps = True
+        # For the guard: by bucket, the norms of this rank's own gradients, taken before they are sent.
+        self.takes_norms, self._own_norms = False, dict[int, list[torch.Tensor]]()
 
     def begin(self, shares: Sequence[range]) -> None:
         self._used = 0
@@ -171,6 +175,11 @@ class Reducer(ABC):
     @property
     def used(self) -> bytes:
         return self._used.to_bytes(-(-len(self.parameters) // 8))
+
+    def norms(self) -> tuple[float, float]:
+        """After `reduce`: the norm of this rank's own gradients, and that of the sum."""
+        summed = total_norm(map(norm_of, self._flats))
+        return total_norm(chain(*self._own_norms.values())) if self._group.size > 1 else summed, summed
 
     def install(self, divisor: float, used: bytes) -> None:
         """Divide the sums and make them the gradients. A parameter that no rank `used` gets None, as in one process."""
@@ -197,7 +206,14 @@ class Reducer(ABC):
 
     def _allocate(self) -> _Gradients:
         flats = [*map(self._new_flat, self._buckets)]
-        return _Gradients(flats, [bucket.views(flat) for bucket, flat in zip(self._buckets, flats, strict=True)])
+        views = [bucket.views(flat) for bucket, flat in zip(self._buckets, flats, strict=True)]
+        for flat, parts in zip(flats, views, strict=True):
+            # The padding counts toward the norms, and memory from the reserve may hold anything.
+            starts = [part.storage_offset() - flat.storage_offset() for part in parts]
+            for start, part, stop in zip(starts, parts, [*starts[1:], len(flat)], strict=True):
+                if start + part.numel() < stop:
+                    flat[start + part.numel() : stop].zero_()
+        return _Gradients(flats, views)
 
     def _new_flat(self, bucket: Bucket) -> torch.Tensor:
         """Its contents do not matter, since `pack` writes every view before it is read."""
@@ -205,6 +221,10 @@ class Reducer(ABC):
         if first.is_cpu and self._reserve.back(flat := torch.empty(bucket.numel, dtype=first.dtype, device="cpu")):
             return flat
         return bucket.zeros()
+
+    def _note_own_norms(self, bucket: int, flats: list[torch.Tensor]) -> None:
+        if self.takes_norms and self._group.size > 1:
+            self._own_norms[bucket] = [*map(norm_of, flats)]
 
     def _note_used(self) -> None:
         self._used |= sum(1 << number for number, p in enumerate(self.parameters) if p.grad is not None)
@@ -289,6 +309,7 @@ class OverlappedReducer(Reducer):
     def _send_next(self) -> None:
         at = len(self._works)
         self._buckets[at].pack(self._views[at])
+        self._note_own_norms(at, [self._flats[at]])
         self._in_calls[at] = None
         self._works.append(self._group.all_reduce(as_real(self._flats[at])) if self._group.size > 1 else None)
         self._in_calls[at] = self._works[at]
@@ -331,9 +352,10 @@ class TreeReducer(Reducer):
             for flat in self._short[1].flats:
                 flat.mul_(short_weight)
             self._push(*self._short)
-        nodes, count = [subtrees(run) for run in self._shares], self._shares[-1].stop
+        nodes, count = [subtrees(run) for run in self._shares], max(run.stop for run in self._shares)
         for at, flat in enumerate(self._flats):
             own = [as_real(gradients.flats[at]) for _, gradients in self._stack]
+            self._note_own_norms(at, own)
             self._in_calls = {at: None}
             tree_all_reduce(self._group, as_real(flat), own, nodes, count)
         self._in_calls = {}

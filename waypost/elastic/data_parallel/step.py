@@ -13,13 +13,16 @@ from waypost.checkpoint.torch_compat.optimizers import device_type_of, is_mid_st
 from waypost.elastic.data_parallel import reducers
 from waypost.elastic.data_parallel.reducers import GradVersion, Reducer, grad_version, has_changed
 from waypost.elastic.data_parallel.reserve import MemoryReserve, bucket_sizes
-from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
+from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, Numbers, ReduceAgain, Vote
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.group import AbortableGroup
 from waypost.elastic.worker.reduction import signature_of
 from waypost.elastic.worker.step import AFTER, Step, StepAttempt
 from waypost.elastic.worker.tracked import BufferCopy, TrackedState
 from waypost.errors import UsageError
+
+# A GradScaler whose scale has fallen below this cannot blame gradients that are not finite on its scale.
+_LEAST_SCALE = 2.0**-14
 
 
 class ReplicaState:
@@ -36,6 +39,7 @@ class ReplicaState:
         self.reserve.touch(bucket_sizes(loop.tracked.trainable) * (2 if loop.deterministic else 1))
         # Whether buckets may be sent during backward. It outlasts a reducer, since it depends on the program.
         self._overlaps = True
+        self.is_guarded = loop.client.config.policy.guard is not None
         self._copies: dict[str, BufferCopy] = {}
         self._layout = b""  # a hash of the shapes that the reducer was made for
         self.skipped: int | None = None  # the last step that this worker committed and no optimizer applied
@@ -58,6 +62,7 @@ class ReplicaState:
             kind = reducers.TreeReducer if loop.deterministic else reducers.OverlappedReducer
             self._reducer = kind(parameters, self.group, loop.client, self.reserve)
             self._reducer.overlaps, self._reducer.aborts_backward = self._overlaps, not self.is_sharded
+            self._reducer.takes_norms = self.is_guarded
         if not self._layout:
             reduced = {*map(id, parameters)}
             loop.unreduced = [parameter for parameter in loop.tracked.parameters if id(parameter) not in reduced]
@@ -98,6 +103,10 @@ class ReplicaState:
         enabled = (scaler for scaler in self._loop.tracked.scalers if scaler.is_enabled())
         self._scales = [(scaler, scaler.scale(torch.ones((), device=device_type_of(scaler)))) for scaler in enabled]
 
+    def loss_scale(self) -> float | None:
+        """By how much the gradients are scaled, if there is a gradient scaler."""
+        return next((scaler.get_scale() for scaler in self._loop.tracked.scalers if scaler.is_enabled()), None)
+
     def refresh(self) -> None:
         """Walk the tracked state again if its modules or parameters have changed."""
         if not self._loop.tracked.is_current():
@@ -121,7 +130,8 @@ class DataParallelStep(Step):
     ) -> None:
         super().__init__(attempt)
         self._loop, self._replica = loop, replica
-        self._group, self._shares, self._digest = replica.group, shares, digest
+        shift = attempt.retry.shift if attempt.retry else 0
+        self._group, self._shares, self._digest = replica.group, shares[shift:] + shares[:shift], digest
         buffers = replica.buffers("before")
         buffers.take()
         attempt.on_abort.append(buffers.put_back)
@@ -184,7 +194,7 @@ class DataParallelStep(Step):
         order = [mine[-1], *mine[:-1]] if has_short else list(mine)
         take = self._microbatches_of(mine)
         self._check_generation(is_first=True)
-        if loop.deterministic and len(order) > 1:
+        if (loop.deterministic and len(order) > 1) or self._attempt.retry:
             # A second copy beside the one for a rollback, since the step may have set a buffer since that was taken.
             self._replica.buffers("begun").take()
         for position, microbatch in enumerate(order):
@@ -245,7 +255,7 @@ class DataParallelStep(Step):
         streams.wait(launched)
         computed, shared = perf_counter(), self._replica.buffers("shared")
         # All ranks take the buffers of the rank that had the first microbatch.
-        root = next(rank for rank, run in enumerate(self._shares) if run)
+        root = next(rank for rank, run in enumerate(self._shares) if 0 in run)
         if group.rank == root:
             self._offer_buffers(shared)
         short_weight = 1 if count is not None else batches.size_of(batches.count - 1) / batches.microbatch
@@ -257,16 +267,37 @@ class DataParallelStep(Step):
             client.enter(COMMIT)
             times = computed - self._began, perf_counter() - computed
             work = len(self._shares[group.rank]), *times, count, reducer.used
-            client.send(
-                Vote(group.generation, self.number, *work, metrics, self._digest, not is_valid, data_report=report)
-            )
+            numbers = self._numbers(reducer, count) if self._replica.is_guarded else None
+            more: dict[str, Any] = {"data_report": report, "tries": self._attempt.tries, "numbers": numbers}
+            client.send(Vote(group.generation, self.number, *work, metrics, self._digest, not is_valid, **more))
             self._load_ahead_until(lambda: client.has_message() or client.revoked >= group.generation)
             decision = client.receive(group.generation)
             if not isinstance(decision, ReduceAgain):
-                assert isinstance(decision, Commit) and decision.step == self.number
-                return decision
+                return self._follow(decision)
             client.enter(REDUCE)
             is_valid = reducer.reduce(short_weight)
+
+    def _numbers(self, reducer: Reducer, count: int | float | None) -> Numbers:
+        batches, mine, scale = self._batches, self._shares[self._group.rank], self._replica.loss_scale()
+        divisor = batches.global_batch / batches.microbatch if count is None else 1 / batches.parts
+        # A worker without a microbatch may well have recorded the mean of nothing.
+        loss, weight = self._recorded_loss() if mine else (0, 0)
+        own_norm, summed_norm = reducer.norms()
+        return Numbers(
+            (mine.start, mine.stop),
+            loss,
+            weight,
+            own_norm,
+            summed_norm,
+            divisor=divisor * (scale or 1),
+            may_overflow=scale is not None and scale > _LEAST_SCALE,
+            is_ordered=self._loop.deterministic,
+            samples=self._samples() if self._attempt.retry and not self._group.rank else "",
+        )
+
+    def _undo_work(self) -> None:
+        super()._undo_work()
+        self._replica.buffers("begun").put_back()
 
     def _offer_buffers(self, shared: BufferCopy) -> None:
         """Put the buffers that all ranks are to take in `shared`. A deterministic step has done so already."""

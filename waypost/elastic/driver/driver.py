@@ -30,6 +30,7 @@ from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder, logged_root
 from waypost.errors import JobError, JobStoppedError, UsageError
 from waypost.recovery import Policy as Recovery
+from waypost.recovery.guard import Guard, checked_guard
 from waypost.runtime.patching import environment
 from waypost.runtime.ray_connection import check_outlasts_job
 from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect
@@ -79,6 +80,7 @@ def run(
     max_rollback: int | None = None,
     snapshot_every: int | None = JobPolicy.snapshot_every,
     deterministic: bool = False,
+    guard: Guard | bool = True,
     seed: int = 0,
     cpus: float = 1,
     gpus: float = 0,
@@ -118,6 +120,7 @@ def run(
         max_rollback: For a pipeline, the most steps that an exact recovery may redo. None sets no limit.
         snapshot_every: Steps between the snapshots of a pipeline or of sharded replicas; None for none.
         deterministic: Sum a loop's gradients in a fixed order, so that its weights do not depend on the world size.
+        guard: How a loop or a pipeline deals with bad steps: a `waypost.Guard`, or False to commit them all.
         seed: Seeds a loop's shuffle and random generators. In restart mode each rank gets `seed` plus its rank.
         cpus: The CPUs that each worker asks of Ray, which is also torch's number of threads.
         gpus: The GPUs that each worker asks of Ray. With 1 or more, the backend is NCCL.
@@ -158,12 +161,14 @@ def run(
         raise UsageError(f"seed must be a whole number from 0 to 2**53, not {seed!r}")
     if mode == RESTART and deterministic:
         raise UsageError("deterministic= is for mode='loop'; in restart mode the program reduces its own gradients")
+    if mode == RESTART and isinstance(guard, Guard):
+        raise UsageError("guard= is for mode='loop'; in restart mode give it to the program's ckpt.steps()")
     timeouts = {"heartbeat_timeout": heartbeat_timeout, "hang_timeout": hang_timeout, "idle_timeout": idle_timeout}
     timeouts |= {"wait_timeout": wait_timeout, "unblock_timeout": unblock_timeout}
     choices: dict[str, Any] = {"spares": spares, "max_failures": max_failures, "balance": bool(balance)}
     choices |= {"save_every": save_every, "compare_every": compare_every, "snapshot_every": snapshot_every}
     choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus, replica_size)}
-    choices |= {"replica_size": replica_size}
+    choices |= {"replica_size": replica_size, "guard": checked_guard(guard)}
     policy = arguments.policy_of(workers, sizes, mode, timeouts, has_root=checkpoint is not None, **choices)
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)
     if checkpoint_options and mode == RESTART:

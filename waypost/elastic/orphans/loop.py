@@ -77,7 +77,7 @@ class LoopHolder(Holder):
 
     def _settle(self) -> None:
         loop, trainer = self._loop, self._trainer
-        if (attempt := loop.standing().attempt) is not None and (attempt.committed or not attempt.entered):
+        if (attempt := loop.standing().attempt) is not None and (attempt.decision or not attempt.entered):
             # As after any loss, this ends the waits of an evaluation for the other workers.
             self._client.revoke_generation()
         if not self._can_stand_still():
@@ -102,7 +102,7 @@ class LoopHolder(Holder):
             return is_waiting and (attempt is None or not attempt.entered)
         if not attempt.entered:
             return self._trainer.is_in(type(loop).finish) and self._trainer.awaits_controller
-        if attempt.committed:
+        if attempt.decision is not None:
             return False
         if self._trainer.awaits_controller:
             # With the decision in its inbox it is about to go on.

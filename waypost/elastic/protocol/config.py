@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
+from waypost.recovery.guard import Guard
 from waypost.recovery.policy import Policy as Recovery
 
 LOOP, RESTART = "loop", "restart"
@@ -28,6 +29,7 @@ class JobPolicy:
     resume_step: int | None = None  # the step that the first restore must find
     has_resumed_before: bool = False  # an earlier run went back to that step, so a later one will do
     compare_every: int | None = 100
+    guard: Guard | None = field(default_factory=Guard)  # None if a loop's steps are not judged
     max_failures: int = 3  # how many errors and hangs may happen within an hour
     balance: bool = True  # whether a straggler gets fewer microbatches, or is swapped for a spare
     heartbeat_timeout: float = 10.0

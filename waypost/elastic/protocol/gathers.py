@@ -9,6 +9,7 @@ MAX_BYTES = 1 << 30  # of all the values of one call, which pass through the dri
 Place = tuple[int, int, int]
 # In the body of the step before, once that is committed; in the step's own body before `with step:`; and from there on.
 AFTER_COMMIT, BEFORE_STEP, IN_STEP = range(3)
+STAGES_PER_TRY = 2  # a step that the guard has done again in its generation goes through the last two once more
 AFTER_LOOP: Place = (1 << 62, 0, 0)
 RETURNED: Place = (1 << 62, 1, 0)
 # A place, and how many calls the worker has made there before.

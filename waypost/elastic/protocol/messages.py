@@ -97,6 +97,21 @@ class Joined(Message, frozen=True):
     nbytes: int = 0  # the bytes that it received, if it had to be healed
 
 
+class Numbers(Struct, frozen=True, array_like=True):
+    """What a data-parallel worker adds to its vote for the guard. Its norms are of sums that are not yet divided."""
+
+    share: tuple[int, int]  # its first microbatch, and the one after its last
+    loss: float  # a weighted sum
+    loss_weight: float
+    own_norm: float  # of its gradients before they were reduced
+    summed_norm: float  # of its copy of all replicas' sum
+    divisor: float = 1.0  # times the total of the votes' counts, if any, it makes the sum a mean without a loss scale
+    may_overflow: bool = False  # a GradScaler will lower its scale if the sum is not finite
+    is_ordered: bool = False  # the sum's bits do not depend on who had which share
+    unmixed_norm: float | None = None  # under FSDP: of its gradients before its replica averaged them
+    samples: str = ""  # describes the whole batch; only rank 0 sends it, and only in a step that is done again
+
+
 class Vote(Message, frozen=True):
     """The worker has the reduced gradients of this step, and will apply them once the controller sends `Commit`."""
 
@@ -112,6 +127,8 @@ class Vote(Message, frozen=True):
     stale: bool = False  # a gradient changed after it had been sent, so all workers must reduce again
     stage_report: StageReport | None = None
     data_report: bytes = b""  # how far it has read a stream, which spares the others from reading that too
+    tries: int = 0  # that of the `Retry` which it answers
+    numbers: Numbers | None = None
 
 
 class Broken(Message, frozen=True):
@@ -293,6 +310,17 @@ class Commit(Message, frozen=True):
     term: int = 0
     outcome: Outcome | None = None
     data_reports: list[bytes] = []
+    skipped: bool = False  # the step is bad: it uses up its number and its data, and nothing is applied
+
+
+class Retry(Message, frozen=True):
+    """The guard has vetoed the step: roll it back, and do it again in the same generation."""
+
+    generation: int
+    step: int
+    tries: int  # how many there have been in this generation
+    shift: int  # each replica takes the usual share of the one that is this many after it
+    compare: bool = False  # whether the vote must carry a digest
 
 
 class ReduceAgain(Message, frozen=True):
@@ -339,6 +367,7 @@ ToWorker = (
     | Revoke
     | DiscardLayers
     | Commit
+    | Retry
     | ReduceAgain
     | Save
     | Pause

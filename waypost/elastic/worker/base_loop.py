@@ -6,6 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -87,6 +88,7 @@ class BaseLoop(ABC):
         self.unreduced: list[torch.Tensor] = []  # the tracked parameters whose gradients are not reduced
         self._warned: set[str] = set()
         self._attempt: StepAttempt | None = None
+        self._retry: messages.Retry | None = None  # the guard's order for the next attempt
         # Whether an optimizer has stepped in this step. A step's number here would recompile a compiled optimizer.
         self._is_applied = False
         self._hooks = [
@@ -221,7 +223,9 @@ class BaseLoop(ABC):
         # First, so that a rollback also takes back the loader's turn to the next epoch.
         undo_log, loaded = StepUndoLog(self.state, self.tracked), self._loaded
         batches = self.batches if loaded is None else loaded.next_schedule(self.batches)
-        return StepAttempt(self.client, batches, self.number, phase, undo_log, loaded)
+        retry, self._retry = self._retry, None
+        new_undo_log = partial(StepUndoLog, self.state, self.tracked)
+        return StepAttempt(self.client, batches, self.number, phase, undo_log, loaded, retry, new_undo_log)
 
     def _on_left(self, on_purpose: bool) -> None:
         if on_purpose:
@@ -248,7 +252,7 @@ class BaseLoop(ABC):
         elif isinstance(order, messages.Release):
             self._release(order)
         elif isinstance(order, messages.Form):
-            self.client.generation = order.generation
+            self.client.generation, self._retry = order.generation, None
             self._join(order)
 
     def _check_finite(self) -> None:
@@ -260,7 +264,7 @@ class BaseLoop(ABC):
             )
 
     def _end_step(self) -> None:
-        """After the loop's body: count the step if it was committed, and otherwise roll it back and leave the group."""
+        """After the loop's body: count a step that was committed or skipped, and roll back any other."""
         attempt = self._attempt
         assert attempt is not None
         if not attempt.entered:
@@ -275,11 +279,14 @@ class BaseLoop(ABC):
                     "and are not rolled back; change them only once step.committed",
                 )
             self._attempt = None
-            self._leave_group(attempt.abort)
+            if (veto := attempt.veto) is None:
+                self._leave_group(attempt.abort)
+            else:
+                self._retry, self._compare = veto, veto.compare
             return
         if attempt.failed and self.tracked.optimizers and not self._is_applied:
             raise _caught_outside(attempt)
-        self._attempt, self.number, self.has_stepped = None, self.number + 1, True
+        self._attempt, self.number, self.has_stepped = None, self.number + 1, self.has_stepped or attempt.committed
         self.client.place = self.client.generation, self.number, gathers.BEFORE_STEP
         self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         if self.state.keys() != self._names:
@@ -296,7 +303,7 @@ class BaseLoop(ABC):
                 "with `break` or `return`, which save it at once"
             )
         if self._attempt is not None and self._attempt.entered:
-            if self._attempt.abort is not None:
+            if self._attempt.abort is not None and self._attempt.decision is None:
                 self.warn(
                     "left after an abort",
                     f"the loop was left after step {self.number} was aborted, so that step never counted; "

@@ -85,7 +85,7 @@ class Gatherer:
             return self._client.generation, attempt.number + 1, gathers.AFTER_COMMIT
         if attempt.inside:
             raise UsageError(f"{name} belongs between steps; inside one, step.record() gives the mean over all workers")
-        return self._client.generation, attempt.number, gathers.IN_STEP if attempt.entered else gathers.BEFORE_STEP
+        return attempt.place(gathers.IN_STEP if attempt.entered else gathers.BEFORE_STEP)
 
     def _work(
         self, first: gathers.Gather, value_of: Callable[[int], Any], any_rank: Callable[[bool], bool], uploads: bool

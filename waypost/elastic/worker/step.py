@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
+from math import isfinite
 from time import perf_counter
 from typing import Any, Self
 
@@ -16,8 +17,8 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.device import streams
-from waypost.elastic.protocol.gathers import IN_STEP
-from waypost.elastic.protocol.messages import BETWEEN_STEPS, Commit
+from waypost.elastic.protocol.gathers import IN_STEP, STAGES_PER_TRY, Place
+from waypost.elastic.protocol.messages import BETWEEN_STEPS, Commit, Retry, ToWorker
 from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.tracked import StepUndoLog
@@ -27,6 +28,8 @@ from waypost.errors import UsageError
 BEFORE, AFTER = -1, -2
 # In place of a step's number: a pipeline's layer factories, and evaluations.
 BUILDING, EVALUATING = -1, -2
+# The guard takes the first of these that a step has recorded as its loss.
+LOSS_NAMES = "loss", "train_loss", "train/loss", "total_loss"
 
 
 def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, first: int = 0) -> list[range]:
@@ -63,13 +66,23 @@ class StepAttempt:
     phase: str  # what the heartbeat reports while the step computes
     undo_log: StepUndoLog
     loaded: LoadedBatches | None = None
+    retry: Retry | None = None  # the order that it follows, if the guard has vetoed the attempt before
+    new_undo_log: Callable[[], StepUndoLog] | None = None
     on_abort: list[Callable[[], None]] = field(default_factory=list)  # these undo what the log does not cover
     entered: bool = False
     inside: bool = False  # the program is in the `with step:` block
     failed: bool = False  # an error other than an abort has left that block
     committed: bool = False
-    decision: Commit | None = None
+    decision: Commit | None = None  # also of a step that is skipped, and so not `committed`
+    veto: Retry | None = None
     abort: Abort | None = None
+
+    @property
+    def tries(self) -> int:
+        return self.retry.tries if self.retry else 0
+
+    def place(self, stage: int) -> Place:
+        return self.client.generation, self.number, stage + STAGES_PER_TRY * self.tries
 
     def roll_back(self) -> int:
         """Undo the step, and return how many tensors it wrote to that cannot be put back."""
@@ -81,8 +94,8 @@ class StepAttempt:
 class Step(ABC):
     """One try at one step, from `Job.steps`. Use it as `with step:`.
 
-    If a worker is lost, the block ends early, the tracked state is rolled back, and a step of the same number comes
-    again. So code after the block checks `committed`.
+    If a worker is lost or the step is bad, the block ends early, the tracked state is rolled back, and a step of the
+    same number comes again. After a bad batch the next number comes. So code after the block checks `committed`.
 
     Attributes:
         number: The step's number, from 0.
@@ -108,7 +121,8 @@ class Step(ABC):
         self.metrics: dict[str, float] = {}
         self.count: int | float | None = None
         self._attempt, self._client, self._batches = attempt, attempt.client, attempt.batches
-        self._recorded: list[tuple[str, Any, int]] = []
+        self._recorded: list[tuple[str, Any, int | None]] = []  # with the microbatch that it belongs to
+        self._before_work: StepUndoLog | None = None
         self._microbatch: int | None = None
         self._began = 0.0
         self._versions: list[int] = []
@@ -119,7 +133,7 @@ class Step(ABC):
         if attempt.entered:
             raise UsageError("a step is entered once; job.steps() gives a new one for each try")
         attempt.entered = attempt.inside = True
-        self._client.place = self._client.generation, self.number, IN_STEP
+        self._client.place = attempt.place(IN_STEP)
         self._began, self._versions = perf_counter(), attempt.undo_log.versions()
         self._client.enter(attempt.phase)
         return self
@@ -170,16 +184,17 @@ class Step(ABC):
             UsageError: A value is not one number.
         """
         self._check_open("record()")
-        weight = 1 if self._microbatch is None else self._batches.size_of(self._microbatch)
         for name, value in values.items():
             if not isinstance(value, int | float) and not (hasattr(value, "item") and getattr(value, "ndim", 0) == 0):
                 raise UsageError(f"record({name}=) takes one number, not {value!r}")
             # The program may yet change a tensor in place, as in `loss /= 2`.
             kept = value.detach().clone() if isinstance(value, torch.Tensor) else value
-            self._recorded.append((name, kept, weight))
+            self._recorded.append((name, kept, self._microbatch))
 
     def _microbatches_of(self, mine: range) -> Callable[[int], Any]:
         """A function from the number of one of this worker's microbatches to what the program is given for it."""
+        if self._attempt.retry is not None and self._attempt.new_undo_log is not None:  # only then can it be skipped
+            self._before_work = self._attempt.new_undo_log()
         if (loaded := self._attempt.loaded) is not None:
             return loaded.load(self._batches, mine)
         return partial(self._batches.indices, self.number)
@@ -195,10 +210,52 @@ class Step(ABC):
 
     def _recorded_metrics(self) -> dict[str, tuple[float, float]]:
         metrics: dict[str, tuple[float, float]] = {}
-        for name, value, weight in self._recorded:
+        # Each value is read from its device once, though the guard needs it too.
+        self._recorded = [(name, float(value), microbatch) for name, value, microbatch in self._recorded]
+        for name, value, microbatch in self._recorded:
+            weight = 1 if microbatch is None else self._batches.size_of(microbatch)
             total, weights = metrics.get(name, (0.0, 0.0))
-            metrics[name] = total + float(value) * weight, weights + weight
+            metrics[name] = total + value * weight, weights + weight
         return metrics
+
+    def _recorded_loss(self) -> tuple[float, float]:
+        """For the guard: the weighted sum of this worker's losses, and the sum of the weights."""
+        names = {name for name, _, _ in self._recorded}
+        chosen = next((name for name in LOSS_NAMES if name in names), None)
+        losses = [(float(value), microbatch) for name, value, microbatch in self._recorded if name == chosen]
+        if pairs := [(loss, self._batches.size_of(at)) for loss, at in losses if at is not None]:
+            return sum(loss * weight for loss, weight in pairs), sum(weight for _, weight in pairs)
+        # One that is recorded after the microbatches may depend on their number, so it only counts if it is not finite.
+        return sum(loss for loss, _ in losses if not isfinite(loss)), 0
+
+    def _samples(self) -> str:
+        loaded = self._attempt.loaded
+        return self._batches.describe(self.number) if loaded is None else loaded.describe()
+
+    def _follow(self, decision: ToWorker) -> Commit:
+        """Take the answer to a vote. If the step is vetoed or skipped, leave the block by `Abort`."""
+        attempt = self._attempt
+        assert isinstance(decision, Commit | Retry) and decision.step == self.number
+        if isinstance(decision, Retry):
+            attempt.veto = decision
+        elif decision.skipped:
+            attempt.decision = decision
+            self._client.enter(attempt.phase)
+            self._undo_work()
+            if attempt.loaded is not None:
+                attempt.loaded.advance(decision.data_reports)
+            self._seed(AFTER)
+        else:
+            return decision
+        attempt.abort = Abort()
+        raise attempt.abort
+
+    def _undo_work(self) -> None:
+        """For a skip, undo what the microbatches have done. What came before stays: the step never comes again."""
+        for undo in self._attempt.on_abort:
+            undo()
+        if self._before_work is not None:
+            self._before_work.restore()
 
     @contextmanager
     def _noting_abort(self) -> Iterator[None]:

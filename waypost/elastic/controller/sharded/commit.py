@@ -28,14 +28,14 @@ class ShardedCommitter(StepCommitter):
         self._replicas.snapshot = Snapshot(self._state.step, nodes, has_parity=len(nodes) > 1)
         self._saves.appoint(writer)
 
-    def _commit_step(self, generation: Generation, votes: list[Vote]) -> None:
+    def _commit_step(self, generation: Generation, votes: list[Vote], is_skipped: bool = False) -> None:
         # The ranks of a replica wait for each other, so its first rank stands for it, at the pace of the slowest.
         size = self._replicas.size
         generation.stages = [generation.members[::size]]
         for first in range(0, len(votes), size):
             slowest = max(vote.compute_seconds for vote in votes[first : first + size])
             generation.votes[generation.members[first].number] = replace(votes[first], compute_seconds=slowest)
-        super()._commit_step(generation, votes)
+        super()._commit_step(generation, votes, is_skipped)
 
     def _completed(self, decision: Commit, generation: Generation, votes: list[Vote]) -> Commit:
         state, size, every = self._state, self._replicas.size, self._state.policy.snapshot_every

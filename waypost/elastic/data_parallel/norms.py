@@ -1,0 +1,24 @@
+"""The norms of gradients for the guard: one pass over each tensor, and one wait for the device."""
+
+from collections.abc import Iterable
+from math import hypot
+
+import torch
+
+from waypost.elastic.worker.reduction import as_real
+
+
+def norm_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its norm as a tensor on the same device, added up in at least fp32."""
+    flat = as_real(tensor.detach().reshape(-1))
+    if flat.is_cpu and flat.itemsize >= 4:
+        return torch.dot(flat, flat).sqrt()  # several times faster there than `vector_norm`
+    norm: torch.Tensor = torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32))
+    return norm
+
+
+def total_norm(norms: Iterable[torch.Tensor]) -> float:
+    by_kind: dict[object, list[torch.Tensor]] = {}
+    for norm in norms:
+        by_kind.setdefault((norm.device, norm.dtype), []).append(norm)
+    return hypot(*(norm for alike in by_kind.values() for norm in torch.stack(alike).tolist()))
