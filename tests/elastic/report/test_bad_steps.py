@@ -37,6 +37,7 @@ def troubled_job():
         *steps(8, 4, 3),
         event(10, "audit", step=6),
         vetoed(11, 7),
+        event(12, "step vetoed", step=7, cause="non-finite", tries=2),
         skipped(12, 7),
         *steps(13, 8, 2),
         event(14, "audit failed", step=9, message="they differ"),

@@ -30,7 +30,7 @@ GAUGES = {
     "inexact_recoveries": ("A pipeline's repairs that were not exact.", ""),
     "rescales": ("Changes in the number of workers that train.", ""),
     "redone_steps": ("Steps that were done again.", ""),
-    "vetoed_steps": ("Tries at a step that were not committed, for a loss or gradient that looked wrong.", ""),
+    "vetoed_steps": ("Steps that were tried again, since their loss or gradients looked wrong.", ""),
     "skipped_steps": ("Steps whose batch was skipped.", ""),
     "rollbacks": ("How often the guard rolled the job back.", ""),
     "left_out_steps": ("Steps that rollbacks have taken out of the run.", ""),

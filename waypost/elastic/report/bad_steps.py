@@ -14,8 +14,10 @@ _MAX_WORKERS = 1000
 
 
 def is_finding(entry: Entry) -> bool:
-    """Whether the guard has found something wrong. A job also rolls back, without a `cause`, when it loses workers."""
-    return entry.event in FINDINGS and (entry.event != ROLLED_BACK or bool(entry.cause))
+    """Whether the guard has found something new to be wrong."""
+    if entry.event == ROLLED_BACK:
+        return bool(entry.cause)  # a job also goes back when it has lost workers
+    return entry.tries == 1 if entry.event == VETOED else entry.event in FINDINGS
 
 
 class BadSteps:

@@ -37,6 +37,7 @@ class Entry(Struct, gc=False):
     purpose: str = ""
     to: Count = 0
     cause: str | None = None
+    tries: Count = 1
     samples: str | None = None
     left_out: tuple[Count, Count] | None = None  # the first step, and the one after the last
     seconds: Amount | None = None
