@@ -9,12 +9,12 @@ checkpoints after the one that it returns to. The log records each of the two as
 import re
 from typing import Annotated, NamedTuple
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, DecodeError, Meta, Struct, UnsetType, json
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, ErrorCode, FencedError
 from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId, order_of
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, Manifest, RunId, order_of
 from waypost.universal_format.storage import Storage
 
 LOG, CHECKPOINTS, PINS = "log", "checkpoints", "pins"
@@ -82,6 +82,9 @@ class Branch(Struct, frozen=True):
     asked: bool = True
     # The last `resume_step` of an elastic job that the series was rolled back for, here or by an earlier branch.
     request: str | UnsetType = UNSET
+    # As JSON, the lineage with which the run goes on from `parent`, if the rollback has changed that. It is in the same
+    # record as the rollback, so that no kill can leave one without the other. Only the last branch keeps it.
+    lineage: str | UnsetType = UNSET
 
 
 class RunHistory(Struct, frozen=True):
@@ -108,6 +111,19 @@ class RunHistory(Struct, frozen=True):
     @property
     def last_request(self) -> str | UnsetType:
         return self.branches[-1].request if self.branches else UNSET
+
+    def has_returned_to(self, identity: Identity) -> bool:
+        """Whether the last rollback was to this checkpoint."""
+        return bool(self.branches) and self.branches[-1].parent == order_of(identity)
+
+    def lineage_of(self, manifest: Manifest) -> Lineage:
+        """The lineage with which the run goes on from a checkpoint: its own, unless a rollback to it has revised it."""
+        if not self.has_returned_to(manifest.identity) or (revised := self.branches[-1].lineage) is UNSET:
+            return manifest.lineage
+        try:
+            return json.decode(revised, type=Lineage)
+        except DecodeError as error:
+            raise CorruptError(f"the log's record of the last rollback is malformed: {error}") from None
 
     def series_of(self, identity: Identity) -> str:
         if identity.run != self.run:
@@ -159,6 +175,8 @@ class CheckpointRecord(Struct, frozen=True, omit_defaults=True):
     # As in its manifest. A shared file is deleted once no listed checkpoint has its origin.
     shared: list[str] = []
     shared_bytes: Count = 0
+    # As in its manifest. It is deleted once the run holds it no longer.
+    temporary: bool = False
 
     @classmethod
     def of(cls, folder: str, manifest: Manifest, checksum: str) -> "CheckpointRecord":
@@ -174,6 +192,7 @@ class CheckpointRecord(Struct, frozen=True, omit_defaults=True):
             healthy=not manifest.non_finite,
             shared=manifest.shared,
             shared_bytes=manifest.shared_bytes,
+            temporary=manifest.temporary,
         )
 
     @property

@@ -186,6 +186,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     non_finite: list[str] = []
     # Which of "nan", "inf" and "-inf" each tensor holds on purpose. None if the writer did not look.
     never_finite: dict[str, list[str]] | None = None
+    # It was saved only so that the run could roll back to it.
+    temporary: bool = False
     nbytes: Count
     # The origins of the shared files that its indexes name, and how much of `nbytes` lies in those files.
     shared: list[str] = []

@@ -11,13 +11,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
+from msgspec import UNSET, json
 from msgspec.structs import replace
 
 from waypost.errors import FencedError, NotFoundError, StorageError, UsageError
 from waypost.universal_format import log_records
 from waypost.universal_format.checksums import FORMAT_VERSION, SHARED_FEATURE, check_readable, seal
 from waypost.universal_format.log_records import Branch, CheckpointRecord, FencingToken, LogRecord, RunHistory
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, order_of
 from waypost.universal_format.rank_files import SHARED, origin_of
 from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.storage import Storage, redirect
@@ -149,8 +150,19 @@ class EpochWriter(LogWriter):
                 return
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
 
-    def branch(self, counter: int, parent: Identity | None, *, asked: bool = True, request: str = "") -> RunHistory:
-        """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series."""
+    def branch(
+        self,
+        counter: int,
+        parent: Identity | None,
+        *,
+        asked: bool = True,
+        request: str = "",
+        lineage: Lineage | None = None,
+    ) -> RunHistory:
+        """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series.
+
+        A `lineage` replaces that of `parent` for whoever resumes from it.
+        """
         for _ in range(log_records.MAX_RACES):
             run = read_run(self._storage)
             if not self._may_commit(run):
@@ -161,13 +173,27 @@ class EpochWriter(LogWriter):
                 known = [found.series for found in checkpoints if found.identity == parent]
                 series = known[0] if known else run.history.series_of(parent)
                 branch = Branch(begins, series, order_of(parent), request=request or run.history.last_request)
+                if lineage is not None:
+                    branch = replace(branch, lineage=json.encode(lineage).decode())
                 checkpoints = [_after_rollback(found, series, parent) for found in checkpoints]
             record = self._next_record(run)
-            branches = (*record.branches, branch)[-log_records.REMEMBERED :]
+            branches = (*(replace(old, lineage=UNSET) for old in record.branches), branch)[-log_records.REMEMBERED :]
             record = replace(record, checkpoints=checkpoints, branches=branches)
             if self._append(run, record) and branch in (history := read_run(self._storage).history).branches:
                 return history
         raise self.fenced()
+
+    def retire(self, retain: Retain) -> None:
+        """Retire the checkpoints of the present series that `retain` drops, without a commit. Not if fenced."""
+        for _ in range(log_records.MAX_RACES):
+            run = read_run(self._storage)
+            series = [found for found in run.checkpoints if found.series == run.history.series]
+            dropped = {found.folder for found in series} - {found.folder for found in retain(series)} - run.pinned
+            if not dropped or not self._may_commit(run):
+                return
+            listed = [found for found in run.checkpoints if found.folder not in dropped]
+            if self._append(run, replace(self._next_record(run), checkpoints=listed)):
+                return
 
     def take_back_branch(self) -> bool:
         """Leave the run as this writer found it. False if anyone has claimed the root or committed to it since."""

@@ -74,6 +74,7 @@ class ManifestWriter:
         never_finite: dict[str, list[str]] | None = None,
         shared: Collection[str] = (),
         shared_bytes: int = 0,
+        temporary: bool = False,
     ) -> EncodedManifest:
         manifest = Manifest(
             version=checksums.FORMAT_VERSION,
@@ -87,6 +88,7 @@ class ManifestWriter:
             metrics={name: value for name, value in metrics.items() if isfinite(value)},
             non_finite=sorted(non_finite)[:_MAX_NON_FINITE],
             never_finite=never_finite,
+            temporary=temporary,
             nbytes=self._nbytes,
             shared=sorted(shared),
             shared_bytes=shared_bytes,

@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from msgspec import structs
@@ -18,8 +19,9 @@ from waypost.checkpoint.options import DIRECT_ADVICE, CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restore.collective import BeforeRead, CollectiveRestore
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
+from waypost.checkpoint.save.cleanup.retention import Hold
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
-from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
+from waypost.checkpoint.state.start import first_seen, merged, options_of, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
@@ -58,6 +60,7 @@ class Engine:
         self.before_read: BeforeRead | None = None
         # True while the state is read for a preemption's save, so that an object in it can record that.
         self.is_saving_for_preemption = False
+        self.is_rolling_back = False
         if installed.drill is not None:
             options, recorder = installed.drill(url, options)
             self._observers += [] if role is Role.ONE_SHOT else [recorder]
@@ -73,6 +76,10 @@ class Engine:
         if not trains or was_seen(session.root):
             self.start = first_seen(session.root, self.start)
         self.root_step: int | None = None
+        # The step that the state was at when it was last restored or saved. None until then.
+        self.step: int | None = None
+        # The optimizers' options, if the last thing done was to restore all of the state.
+        self._restored_options: Mapping[str, str] | None = None
         self._restores = self._claims = self._peeks = 0
         self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
         # The step of the last boundary.
@@ -99,8 +106,24 @@ class Engine:
 
     @property
     def lineage(self) -> Lineage:
-        """What the next checkpoint will record of where the run comes from."""
+        """What the next checkpoint will record of where the run comes from.
+
+        Setting it needs no wait, since each save has taken the lineage of its call. It does not change the parent.
+        """
         return self._saver.lineage
+
+    @lineage.setter
+    def lineage(self, lineage: Lineage) -> None:
+        self._saver.lineage = lineage
+
+    @property
+    def hold(self) -> Hold | None:
+        """What the next saves spare from retention, in the root and in memory. It must be equal on all ranks."""
+        return self._saver.hold
+
+    @hold.setter
+    def hold(self, hold: Hold | None) -> None:
+        self._saver.hold = hold
 
     @property
     def is_closed(self) -> bool:
@@ -109,6 +132,11 @@ class Engine:
     @property
     def has_restored(self) -> bool:
         return self._restores > 0
+
+    @property
+    def is_as_restored(self) -> bool:
+        """Whether all of the state has been restored, and has been neither saved nor given other options since."""
+        return self._restored_options == options_of(self.state)
 
     @property
     def has_written(self) -> bool:
@@ -138,13 +166,18 @@ class Engine:
         self._restores += 1
         request = RestoreRequest(step, strict, skip, cast, bool(generators), start=self.start, url=self.location)
         request = replace(request, storage_options=self.options.storage_options, checks_options=self.checks_options)
+        request = replace(request, is_rollback=self.is_rolling_back)
         restore = self._restore(request, f"restore-{self._restores}")
         try:
             report = restore.run(self.before_read)
         finally:
             self._saver.note_damaged(restore.choice.damaged)
         self.resume_from(restore.manifest, is_rollback=step is not None)
+        if restore.manifest is not None:
+            lineage = restore.choice.history.lineage_of(restore.manifest)
+            self.lineage = structs.replace(lineage, start=self.lineage.start)
         self.root_step = restore.choice.root_step
+        self.step, self._restored_options = report.step, options_of(self.state) if restore.is_whole else None
         is_whole_newest = step is None and restore.is_whole
         self._saver.after_restore(report, restore.manifest, restore.choice, is_whole_newest=is_whole_newest)
         for observer in self._observers:
@@ -155,12 +188,22 @@ class Engine:
         self.drain()
         if fresh:
             self.resume_from(None)
+            self.step, self._restored_options = 0, None
         self._claims += 1
         self._saver.claim(f"claim-{self._claims}", fresh=fresh)
 
     def save(
-        self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
+        self,
+        step: int | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        pin: bool = False,
+        temporary: bool = False,
     ) -> SaveHandle:
+        """A `temporary` save is no step boundary, and the root keeps it only while it is held or is the newest."""
+        if temporary:
+            self.check_open()
+            return self._started(self._saver.save(self.state, step, metrics, pin, temporary=True))
         if self.pass_boundary(step):
             return self._save_for_preemption(step, metrics, pin)
         return self._started(self._saver.save(self.state, step, metrics, pin))
@@ -174,12 +217,59 @@ class Engine:
             return self._save_for_preemption(step, metrics, False)
         return self._started(self._saver.snapshot(self.state, step, metrics, block))
 
+    def copy_to_memory(self, step: int) -> SaveHandle:
+        """Collective. A snapshot to roll back to. It is no step boundary, and is never skipped."""
+        self.check_open()
+        return self._started(self._saver.copy(self.state, step, is_probe=False))
+
+    def is_finite(self, step: int) -> bool:
+        """Collective. Whether a checkpoint of the live state would be healthy. It waits for a copy of the state."""
+        self.check_open()
+        return self._saver.copy(self.state, step, is_probe=True).wait().healthy
+
+    def has_found_non_finite(self) -> bool:
+        """Call it on all ranks between steps. True on all, soon after a save with a `hold` was found to hold NaN."""
+        return self._saver.alarm.pass_boundary()
+
+    def can_hold_in_memory(self) -> bool:
+        """Collective. Whether every node has the memory for what `hold` asks. If not, only the root holds it."""
+        has_room = partial(self._saver.has_room_to_hold, self.state, self.options.memory_keep)
+        if not (can := self._adapter_rounds.run("measuring memory", has_room, all, (bool, bool))):
+            self.hold_nothing_in_memory()
+        return bool(can)
+
+    def hold_nothing_in_memory(self) -> None:
+        self._saver.hold_nothing_in_memory()
+
+    def release_held(self) -> None:
+        """Delete from the root what only `hold` has kept there. The close of a finished run does this too."""
+        self.drain()
+        self._saver.release_held()
+
+    def restorable_steps(self) -> list[int]:
+        """Collective. The steps of the finite states that the run could roll back to, on any level."""
+        self.drain()
+        self._peeks += 1
+        return self._restore(RestoreRequest(), f"peek-{self._peeks}").restorable_steps()
+
+    def roll_back(
+        self, step: int, revise: Callable[[Lineage], Lineage], restore: Callable[[int], object] | None = None
+    ) -> None:
+        """Collective. Restore `step`, and have the root record at once that the run goes on from it.
+
+        Any later restore of it gives the lineage that `revise` makes. `restore` must call `self.restore(step=)`.
+        """
+        with replaced(self, "is_rolling_back", True):
+            (restore or (lambda step: self.restore(step=step)))(step)
+        self.lineage = revise(self.lineage)
+        self._claims += 1
+        self._saver.roll_back(f"claim-{self._claims}")
+
     def record_recovery(self, facts: Mapping[str, Any]) -> None:
         try:
             event = json.loads(json.dumps(facts, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise UsageError(f"a recovery's facts must be finite numbers, text and lists of them: {error}") from None
-        # A pending save holds the state before the recovery, and must not record it.
         self.drain()
         self.set_lineage([*self.lineage.events, event])
 
@@ -234,7 +324,7 @@ class Engine:
 
     def hand_over(self, *, keeps_snapshots: bool) -> None:
         """Close without committing the last snapshot, because the run goes on under another engine."""
-        self._session.has_committed_last = True
+        self._session.has_committed_last, self._session.ends_run = True, False
         self._saver.drops_snapshots = not keeps_snapshots
         self._close(None, deliberate=True)
 
@@ -279,15 +369,17 @@ class Engine:
 
     def set_lineage(self, events: Iterable[dict[str, Any]], parent: Identity | None = None) -> None:
         """Set the inexact recoveries that later checkpoints record, and their parent if one is given."""
-        self._saver.lineage = structs.replace(self.lineage, parent=parent or self.lineage.parent, events=tuple(events))
+        self.lineage = structs.replace(self.lineage, events=tuple(events))
+        if parent is not None:
+            self._saver.set_parent(parent)
 
     def resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
         """Make later checkpoints descend from `manifest`, or from no checkpoint. No save may be pending."""
         self._saver.resume_from(manifest, self.state, is_rollback=is_rollback)
-        self._saver.lineage = Lineage(start=self.start)
+        self._saver.set_parent(manifest.identity if manifest else None)
+        self.lineage = Lineage(start=self.start)
         if manifest is not None:
-            start = merged(manifest.lineage.start, self.start)
-            self._saver.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
+            self.lineage = structs.replace(manifest.lineage, start=merged(manifest.lineage.start, self.start))
 
     def note_loaded(self, report: RestoreReport | None = None) -> None:
         """Tell the observers that the program has resumed by other means than `restore`."""
@@ -362,6 +454,7 @@ class Engine:
         return self._started(handle)
 
     def _started(self, handle: SaveHandle) -> SaveHandle:
+        self.step, self._restored_options = self.step if handle.step is None else handle.step, None
         self._saver.outcomes.raise_fatal(started=handle)
         for observer in self._observers:
             observer.started(self, handle)

@@ -60,6 +60,8 @@ class Session:
     preemption_save: SaveHandle | None = None
     # Whether `should_stop` has told the loop of that save.
     stop_was_reported: bool = False
+    # False if the run goes on under another engine.
+    ends_run: bool = True
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -112,6 +114,8 @@ class Session:
         in_time = self._await_pending()
         if in_time and error is None:
             in_time = self._commit_last(deliberate)
+            if in_time and deliberate and self.preemption.since is None and self.ends_run:
+                self.saver.release_held()
         self.saver.fence()
         self.closed = True
         at_exit.forget(self)

@@ -47,6 +47,8 @@ class PartLabel(Struct, frozen=True, kw_only=True):
     # True for a save, which must still reach the root if its process dies. False for a snapshot.
     saved: bool
     pin: bool = False
+    # It was taken only so that the run could roll back to it.
+    temporary: bool = False
     # Only rank 0's part has the manifest.
     manifest: Checksum | None = None
     # False if the state holds NaN or Inf. Only rank 0's part knows.

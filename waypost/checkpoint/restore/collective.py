@@ -121,6 +121,10 @@ class Choice(Struct):
     has_commits: bool = False
     # The step of the newest of those that is finite and not known to be damaged.
     root_step: int | None = None
+    # The steps of the finite checkpoints that the run could go on from, on any level.
+    steps: list[int] = []
+    # By step, those of them that ended processes have left on the nodes.
+    inherited: dict[int, Identity] = {}
 
     @classmethod
     def only(cls, candidate: Candidate, failed: Collection[CandidateKey]) -> "Choice":
@@ -149,6 +153,8 @@ def choose(
     failed: Collection[CandidateKey],
     resuming: bool,
     advice: Advice = DIRECT_ADVICE,
+    *,
+    only_current: bool = False,
 ) -> Choice:
     """Choose among the root's checkpoints and those on the nodes, leaving out the candidates that have `failed`."""
     if storage.exists(MANIFEST_FILE):
@@ -169,7 +175,15 @@ def choose(
     on_nodes = {identity: copies for identity, copies in on_nodes.items() if identity not in history.deleted}
     skipped = [Skipped("a record of the log", why) for why in run.damage]
     damaged = [found.path for found in run.checkpoints if (found.path, True) in failed]
-    choice = Choice(None, skipped, damaged, [], sorted(stale), history, has_commits=bool(run.current))
+    choice = Choice(
+        None,
+        skipped,
+        damaged,
+        [],
+        sorted(stale),
+        history,
+        has_commits=not all(found.temporary for found in run.current),
+    )
     sound = [found for found in run.finite if not found.damaged and found.path not in damaged]
     choice.root_step = sound[-1].step if sound else None
 
@@ -193,11 +207,24 @@ def choose(
         candidate = Candidate(path, label.step, copies.manifest, False, copies.where, identity=identity, alive=alive)
         standing = run_listing.Standing(label.step, history.is_current(identity), copies.healthy, order_of(identity))
         options.append((standing, candidate, fault))
-        needs_commit = label.saved and copies.healthy and not alive and not history.is_superseded(identity)
+        needs_commit = (
+            label.saved and not label.temporary and copies.healthy and not alive and not history.is_superseded(identity)
+        )
         if needs_commit and copies.manifest and not fault and candidate.key not in failed:
             choice.unfinished.append(UncommittedSave(label.step, label.pin, copies.manifest, copies.where))
 
-    options = run_listing.in_restore_order(options, step, itemgetter(0))
+    usable = [(standing, one, fault) for standing, one, fault in options if standing.current and standing.healthy]
+    for _, one, fault in run_listing.in_restore_order(usable, None, itemgetter(0)):
+        if one.step is not None and one.identity is not None and not fault:
+            choice.steps.append(one.step)
+            if (left := on_nodes.get(one.identity)) is not None and not (left.alive or left.fault):
+                choice.inherited.setdefault(one.step, one.identity)
+    # A run that ended before its first step has nothing to resume, and its script may have been mended since.
+    untrained = {found.identity for found in run.checkpoints if found.temporary and found.step == 0}
+    untrained |= {label.identity for label in labels if label.temporary and label.step == 0}
+    untrained = {found for found in untrained if resuming and step is None and not history.has_returned_to(found)}
+    options = [option for option in options if option[1].identity not in untrained]
+    options = run_listing.in_restore_order(usable if only_current else options, step, itemgetter(0))
     if step is None and resuming:
         finishing = {attempt_folder(save.where.identity, save.step) for save in choice.unfinished}
         folders = (folder for folder in run_listing.unfinished_attempts(run) if folder not in finishing)
@@ -212,7 +239,7 @@ def choose(
         taken = order_of(choice.candidate.identity) if choice.candidate and choice.candidate.identity else (0, 0)
         gone = [found for found in run.deleted if run.is_current(found) and order_of(found.identity) > taken]
         choice.skipped += [Skipped(storage.describe(found.path), "its folder was deleted") for found in gone]
-    if choice.candidate is None and not failed:
+    if choice.candidate is None and not failed and not (listed and listed <= untrained):
         _explain_none(run, step, resuming, choice, bool(options), advice)
     return choice
 
@@ -269,6 +296,7 @@ class CollectiveRestore:
             # A resume is a warning so that it is printed even where logging has not been set up.
             resumed = report.found and self._request.resuming
             quiet = not (resumed or report.skipped or report.missing or report.unexpected or report.notes)
+            quiet = quiet or self._request.is_rollback
             _log.log(logging.INFO if quiet else logging.WARNING, "%s", report)
         return report
 
@@ -282,6 +310,11 @@ class CollectiveRestore:
             except errors.CorruptError as error:
                 self._failed[candidate.key] = Skipped(candidate.path, str(error))
         return None
+
+    def restorable_steps(self) -> list[int]:
+        """The steps of the finite checkpoints that the run could go on from, in order. Nothing of them is read."""
+        next(self._candidates(), None)
+        return sorted({*self.choice.steps})
 
     def peek(self, key: str, item: str) -> tuple[Manifest, Any] | None:
         """The manifest of the checkpoint that a restore would try first, and rank 0's `state[key].get(item)` in it."""
@@ -423,7 +456,15 @@ class CollectiveRestore:
         if request.source and watch(partial(is_foreign, *request.source)):
             return Choice.only(Candidate("", request.step, None, True, foreign=True), failed)
         choice: Choice = watch(
-            lambda: choose(self._storage, nodes, request.step, failed, request.resuming, self._advice)
+            lambda: choose(
+                self._storage,
+                nodes,
+                request.step,
+                failed,
+                request.resuming,
+                self._advice,
+                only_current=request.is_rollback,
+            )
         )
         if choice.candidate is None and not failed:
             watch(lambda: check_is_new(self._storage, self._advice))

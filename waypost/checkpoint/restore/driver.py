@@ -66,6 +66,8 @@ class RestoreRequest:
     start: InitialSetup | None = None
     # Whether to refuse a run that exists only on the nodes and began with other optimizer options.
     checks_options: bool = False
+    # A running job is going back to `step`. It takes no abandoned checkpoint, and reports the restore itself.
+    is_rollback: bool = False
 
 
 class MatchSummary(Struct):

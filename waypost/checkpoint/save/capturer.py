@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,9 +24,10 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, SavePromise, SaveReport, copy_of
+from waypost.checkpoint.save.cleanup.retention import Hold
 from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.save.slots.pool import SlotPool
-from waypost.checkpoint.save.states import Captured, SaveJob, SaveRequest
+from waypost.checkpoint.save.states import Captured, CopyProgress, SaveJob, SaveRequest
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.guard import WriteWatch
 from waypost.checkpoint.save.unchanged.stability import Stability, frozen_bytes
@@ -40,6 +42,7 @@ from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_wayp
 from waypost.runtime.deadlines import start_daemon, supervise
 from waypost.runtime.memory import collector_paused
 from waypost.universal_format.log_records import LOG
+from waypost.universal_format.manifest import Lineage
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
@@ -72,12 +75,17 @@ class Capturer:
         self._last_frozen: FrozenTensors | None = None
         # The next job is the first since the start or since a restore, and so tells the root where the run goes on.
         self.must_claim = True
+        # Each job takes these as they are at its call.
+        self.lineage = Lineage()
+        self.hold: Hold | None = None
 
     def take_number(self) -> int:
         self.jobs += 1
         return self.jobs
 
-    def save(self, state: Any, step: Any, metrics: Any, pin: bool, *, urgent: bool, protect: bool) -> SaveHandle:
+    def save(
+        self, state: Any, step: Any, metrics: Any, pin: bool, *, urgent: bool, protect: bool, temporary: bool
+    ) -> SaveHandle:
         """`protect` keeps the save in memory with parity, even if the program takes no snapshots."""
         promise = SavePromise(step)
         if self._scheduler.admission.admit_save(urgent):
@@ -85,7 +93,7 @@ class Capturer:
             waited = f"writes are behind, so the save of step {step} waited {seconds:.2f} s for a staging slot"
             self._warn_once("behind", f"{waited}; save less often, or see each report's wait_seconds")
         keep = protect or self.snapshots > 0
-        request = SaveRequest(self.jobs + 1, promise, is_save=True, keep_in_memory=keep, pin=pin)
+        request = SaveRequest(self.jobs + 1, promise, is_save=True, keep_in_memory=keep, pin=pin, temporary=temporary)
         return self._submit(request, state, metrics)
 
     def snapshot(self, state: Any, step: Any, metrics: Any, block: bool) -> SaveHandle:
@@ -96,6 +104,13 @@ class Capturer:
         to_disk = every is not None and self.snapshots % every == 0
         request = SaveRequest(self.jobs + 1, promise, False, keep_in_memory=True, to_disk=to_disk, is_admitted=admitted)
         return self._submit(request, state, metrics)
+
+    def copy(self, state: Any, step: int, *, is_probe: bool) -> SaveHandle:
+        """A snapshot for the guard. It is never skipped, and never becomes a save."""
+        request = SaveRequest(self.jobs + 1, SavePromise(step), False, not is_probe, temporary=True, is_probe=is_probe)
+        self._scheduler.admission.admit_save(urgent=True)
+        self.snapshots += not is_probe
+        return self._submit(request, state, None)
 
     def retake_skipped(self, *, as_save: bool) -> SavePromise | None:
         """Once idle. If the last snapshot was skipped, take it again, provided that all ranks still hold its state."""
@@ -108,7 +123,7 @@ class Capturer:
         self._last_frozen, admitted = None, frozen is not None
         promise = SavePromise(last.request.step)
         request = SaveRequest(self.take_number(), promise, as_save, keep_in_memory=not as_save, is_admitted=admitted)
-        captured = Captured(frozen, last.captured.generators, last.captured.metrics, last.captured.buffers)
+        captured = replace(last.captured, frozen=frozen, progress=CopyProgress())
         job = self._scheduler.start(request, captured)
         self._unfenced = [job] if admitted else [*self._unfenced, job]
         return promise
@@ -201,7 +216,9 @@ class Capturer:
                 frozen.hold(watch, self._guard_buffers)
             if self.must_claim:
                 self._buffers = BufferRecord(state)
-            captured = Captured(frozen, capture_generators(), metrics, self._buffers.unchanged())
+            captured = Captured(
+                frozen, capture_generators(), metrics, self._buffers.unchanged(), self.lineage, self.hold
+            )
         if frozen.blocked_by and request.is_admitted:
             handle.blocked_by = frozen.blocked_by
             if self._warns_if_blocked:

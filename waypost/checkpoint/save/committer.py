@@ -95,7 +95,7 @@ class Committer:
         def publish() -> CheckpointRecord:
             writer, manifest = self._claimant.author, pending.result().manifest
             assert writer is not None and manifest is not None
-            retain = partial(kept_in_root, options=self._options, damaged=self.damaged)
+            retain = partial(kept_in_root, options=self._options, damaged=self.damaged, hold=planned.captured.hold)
             return self._commit_to_log(writer, folder, request.pin, lambda: manifest, retain)
 
         try:
@@ -134,6 +134,17 @@ class Committer:
             return self._commit_to_log(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
 
         return self._round(request, doing, attempt, write, publish)
+
+    def release_held(self) -> None:
+        """On rank 0, delete the checkpoints that the root keeps only so that the run can roll back to them."""
+        if isinstance(writer := self._claimant.author, EpochWriter):
+            retain = partial(kept_in_root, options=self._options, damaged=self.damaged)
+            try:
+                self._coordinator.watch(lambda: writer.retire(retain))
+            except WaypostError as error:
+                _log.warning("old checkpoints were not removed: %s", error)
+            else:
+                self.delete_retired()
 
     def distrust_shared_files(self) -> None:
         """Have the next save read its shared files back, since a restore may meet damage that no stamp shows."""
@@ -226,7 +237,8 @@ class Committer:
 
         def decide(ranks: list[None]) -> list[CheckpointRecord]:
             committed = publish()
-            self._call_on_commit(self._report(request.promise, committed))
+            if not committed.temporary:
+                self._call_on_commit(self._report(request.promise, committed))
             return [committed] * len(ranks)
 
         topic, types = request.topic("commit"), (None, CheckpointRecord)

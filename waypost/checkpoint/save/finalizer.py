@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from waypost.checkpoint.coordination.alarm import Alarm
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.levels.cluster import Cluster
@@ -30,7 +31,7 @@ from waypost.checkpoint.state.generators import encode_generators
 from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError, some_of
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.checksums import seal_of
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, ValueEntry
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, ValueEntry
 from waypost.universal_format.planner import TILINGS_FILE
 from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file, origin_of
 from waypost.universal_format.storage.base import always_ready
@@ -90,7 +91,8 @@ class Finalizer:
         # The parity over other ranks' shared files, with the inputs that it was computed from.
         self._shared_parity: tuple[list[object], SharedBuffer] | None = None
         # What the next checkpoint descends from.
-        self.lineage = Lineage()
+        self.parent: Identity | None = None
+        self.alarm = Alarm(coordinator)
         self.health = DivergenceJudge()
         # True if this rank never heard whether its last part made a checkpoint whole. Other ranks may think it did.
         self.in_doubt = False
@@ -113,6 +115,8 @@ class Finalizer:
             self._warned.discard("health")
         elif self._coordinator.rank == 0:
             self._warn("health", f"step {request.step} has NaN or Inf in {some_of(reply.non_finite)}")
+        if reply.non_finite and planned.captured.hold is not None and not request.is_probe:
+            self.alarm.sound(request.topic("alarm"))
         assert isinstance(planned.plan, WritePlan) and draft.label is not None
         return Finalized(
             plan=planned.plan,
@@ -207,7 +211,7 @@ class Finalizer:
         encoded = draft.manifest = planned.manifests.encode(
             identity=identity,
             step=request.step,
-            lineage=self.lineage,
+            lineage=replace(planned.captured.lineage, parent=self.parent),
             metrics=planned.captured.metrics,
             values=values,
             differing=differing,
@@ -216,10 +220,11 @@ class Finalizer:
             never_finite=self.health.never_finite,
             shared={origin for origins in {rank.origins for rank in ranks} for origin in origins.value},
             shared_bytes=sum(rank.shared_bytes for rank in ranks),
+            temporary=request.temporary and request.is_save,
         )
         draft.records |= {TILINGS_FILE: encoded.tilings, MANIFEST_FILE: encoded.data}
         if request.is_save:
-            self.lineage = replace(self.lineage, parent=identity)
+            self.parent = identity
         levels = {self._record_part(draft, healthy=not diverged), *(rank.level for rank in ranks[1:])}
         level = None if None in levels else DISK if DISK in levels else MEMORY
         manifest = encoded.manifest
@@ -240,10 +245,11 @@ class Finalizer:
             rank=self._coordinator.rank,
             saved=request.is_save,
             pin=request.pin,
+            temporary=request.temporary,
             healthy=healthy,
             manifest=draft.manifest.checksum if draft.manifest else None,
         )
-        if (folder := slot.folder_lock) is None or not draft.uses.outlives:
+        if (folder := slot.folder_lock) is None or not draft.uses.outlives or request.is_probe:
             return None
 
         def record() -> Part:

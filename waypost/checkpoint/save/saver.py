@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.neighbours import compare_shapes
 from waypost.checkpoint.hooks import Hooks, Observer
@@ -15,6 +17,7 @@ from waypost.checkpoint.reports import RestoreReport, SaveHandle, SavePromise, S
 from waypost.checkpoint.restore.collective import Choice, UncommittedSave
 from waypost.checkpoint.save.capturer import Capturer, Preparer
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
+from waypost.checkpoint.save.cleanup.retention import Hold
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.checkpoint.save.scheduler import SaveScheduler
@@ -22,11 +25,12 @@ from waypost.checkpoint.save.slots.pool import SlotPool
 from waypost.checkpoint.save.slots.shared import SharedBuffers
 from waypost.checkpoint.save.slots.slot import SpareBuffers
 from waypost.checkpoint.save.stager import Stager, save_interval
-from waypost.checkpoint.save.states import SaveRequest
+from waypost.checkpoint.save.states import SaveJob, SaveRequest
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.save.unchanged.tracker import UnchangedTracker
+from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.rehearsal import Rehearsal
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 from waypost.universal_format.log_records import FencingToken
@@ -36,6 +40,8 @@ from waypost.universal_format.storage import Storage
 _log = logging.getLogger("waypost")
 # In a worker of an elastic job, the staging memory that each generation leaves to the next.
 _spares = SpareBuffers()
+# A recent state, and one that has aged well.
+_HELD_STATES = 2
 
 
 class Saver:
@@ -80,7 +86,10 @@ class Saver:
         self.outcomes = self._scheduler.outcomes
         # The step of what was restored or is left in memory, if the root lacks it.
         self.unsaved_step: int | None = None
-        self._resumed_from_nodes = False
+        self._resumed_from_nodes = self._has_held = False
+        # Whether the guard's last copy may stand for a snapshot of the program's, which the close must then commit.
+        self._commits_copies = False
+        self.alarm = self._finalizer.alarm
         # Whether another engine has put a newer state in the root, so that no snapshot need outlive this one.
         self.drops_snapshots = False
         # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
@@ -95,11 +104,23 @@ class Saver:
 
     @property
     def lineage(self) -> Lineage:
-        return self._finalizer.lineage
+        return replace(self._capturer.lineage, parent=self._finalizer.parent)
 
     @lineage.setter
     def lineage(self, lineage: Lineage) -> None:
-        self._finalizer.lineage = lineage
+        """The parent stays, since a pending save may be about to become it."""
+        self._capturer.lineage = lineage
+
+    def set_parent(self, parent: Identity | None) -> None:
+        self._finalizer.parent = parent
+
+    @property
+    def hold(self) -> Hold | None:
+        return self._capturer.hold
+
+    @hold.setter
+    def hold(self, hold: Hold | None) -> None:
+        self._capturer.hold, self._has_held = hold, self._has_held or hold is not None
 
     @property
     def has_started(self) -> bool:
@@ -120,13 +141,42 @@ class Saver:
         self._claimant.options, self.lineage = optimizer_options, Lineage(start=start)
         self._preparer.expect_training()
 
-    def save(self, state: Any, step: Any, metrics: Any, pin: bool, *, urgent: bool = False) -> SaveHandle:
+    def save(
+        self, state: Any, step: Any, metrics: Any, pin: bool, *, urgent: bool = False, temporary: bool = False
+    ) -> SaveHandle:
         # Until such a save is committed, the nodes hold the only copy of much work.
         protect = self._cluster.redundancy is not None and (urgent or self._resumed_from_nodes)
-        return self._capturer.save(state, step, metrics, pin, urgent=urgent, protect=protect)
+        return self._capturer.save(state, step, metrics, pin, urgent=urgent, protect=protect, temporary=temporary)
 
     def snapshot(self, state: Any, step: Any, metrics: Any, block: bool) -> SaveHandle:
+        self._commits_copies = True
         return self._capturer.snapshot(state, step, metrics, block)
+
+    def copy(self, state: Any, step: int, *, is_probe: bool) -> SaveHandle:
+        return self._capturer.copy(state, step, is_probe=is_probe)
+
+    def has_room_to_hold(self, state: Mapping[Any, Any], memory_keep: int) -> bool:
+        """Whether this node's memory could hold states to roll back to, beside its snapshots and a pending save."""
+        cluster = self._cluster
+        nbytes = TensorInventory(state).staged_bytes(cluster.replicas_here)
+        return self._pool.has_room_for(memory_keep + 2 + _HELD_STATES, nbytes, cluster.ranks_here)
+
+    def hold_nothing_in_memory(self) -> None:
+        self._scheduler.kept.max_held = 0
+
+    def release_held(self) -> None:
+        """Once idle, at the end of a run."""
+        if self._has_held:
+            self._committer.release_held()
+
+    def roll_back(self, topic: str) -> None:
+        """Collective, after the restore of a step. Record in the root that the run goes on from it, with `lineage`."""
+        parent = self._finalizer.parent
+        assert parent is not None
+        self._claimant.start_from(parent, self.lineage)
+        self.claim(topic, fresh=False)
+        self._scheduler.abandon_after(parent)
+        self._leftovers.hold_only([step for step, found in self._leftovers.held.items() if found <= parent])
 
     def set_urgent(self, is_urgent: bool) -> None:
         self._scheduler.admission.set_urgent(is_urgent)
@@ -180,6 +230,8 @@ class Saver:
         """Take in what the restore learnt, which decides what may be deleted, and commit the saves that it found."""
         history = choice.history
         self._leftovers.note_restored(manifest.identity if manifest else None, history, choice.stale_identities)
+        # Until the first job says what it holds, a guarded run may need any of them.
+        self._leftovers.held = dict(choice.inherited) if manifest and manifest.lineage.guard else {}
         if (newest := history.newest.get(history.series)) and not self.has_started:
             self._pool.note_commit(Identity(history.run, *newest))
         for save in choice.unfinished:
@@ -187,6 +239,7 @@ class Saver:
         self._inherited = choice.dead_snapshot if is_whole_newest else None
         self.outcomes.stats.last_restore = report
         self._resumed_from_nodes = report.found and not report.committed
+        self._commits_copies |= self._resumed_from_nodes and not self.has_started
         self.unsaved_step = report.step if self._resumed_from_nodes else None
         self._preparer.expect_training()
 
@@ -222,7 +275,7 @@ class Saver:
 
     def close(self, *, is_cut_short: bool) -> None:
         """Once idle. Memory is kept for the next process if the run was cut short, or the root lacks what is in it."""
-        if (unsaved := self._scheduler.unsaved) is not None:
+        if (unsaved := self._unsaved) is not None:
             self.unsaved_step = unsaved.request.step or 0
         elif self._scheduler.has_committed:
             self.unsaved_step = None
@@ -230,9 +283,14 @@ class Saver:
         self._scheduler.close(keep=is_needed or (is_cut_short and self._capturer.snapshots > 0))
         self._unchanged.close()
 
+    @property
+    def _unsaved(self) -> SaveJob | None:
+        job = self._scheduler.unsaved
+        return None if job is not None and job.request.temporary and not self._commits_copies else job
+
     def _promote_newest(self) -> SavePromise | None:
         """Commit the newest checkpoint in memory, unless the root has it or cannot take it."""
-        job = self._scheduler.unsaved
+        job = self._unsaved
         if job is None or (job.request.is_save and not isinstance(job.request.promise.outcome, StorageError)):
             return None
         return self._scheduler.promote(job, self._capturer.take_number())

@@ -34,6 +34,7 @@ from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.support.outcomes import Outcomes
 from waypost.errors import CorruptError, DeadlineError, FencedError, UnusableStoreError, WaypostError, as_waypost_error
 from waypost.runtime.deadlines import BackgroundCall, start_daemon, supervise
+from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
 # Another run's root may be on a dead mount, which must not hold training up for long.
@@ -92,6 +93,7 @@ class SaveScheduler:
         job = SaveJob(request, captured, self.admission.note_started(request))
         if not self.has_started:
             self.has_started = True
+            self._leftovers.hold_only(captured.hold(self._leftovers.held) if captured.hold else ())
             self._leftovers.begin_writing()
             self.threads.submit("stage", self._clear_dead_runs)
         self.threads.submit("stage", partial(self._stage, job))
@@ -111,12 +113,19 @@ class SaveScheduler:
         self._leftovers.finishing.add(save.where.identity)
         self.threads.submit("root", partial(self._finish, number, save))
 
+    def abandon_after(self, parent: Identity) -> None:
+        """Once idle. Forget the jobs that a rollback to `parent` has left behind, so that the close commits none."""
+        jobs = [*self.kept.healthy, self.kept.diverged]
+        self.kept.remove(*(job for job in jobs if job and job.identity and job.identity > parent))
+        self.last_committed = 0
+
     def close(self, *, keep: bool) -> None:
         """Once idle. With `keep`, the snapshots stay in memory for the next process; otherwise they are deleted."""
         self.threads.close()
         self.kept.clear()
         self._pool.close(keep=keep)
         if not keep:
+            self._leftovers.hold_only(())
             self._clear_leftovers()
         for node_store in self._cluster.here.node_stores:
             node_store.release_adopted()
@@ -182,13 +191,14 @@ class SaveScheduler:
         # After a deadline, a late rank may still come for the digests.
         if staged.posted and not isinstance(outcome, DeadlineError):
             self._coordinator.retract(*staged.posted)
+        inherited = self._leftovers.held
         is_kept = isinstance(outcome, Finalized) and self._keep_in_memory(job, outcome, lease)
         lease.release()
         job.in_memory.set_result(None)
         if not request.is_save and not self._goes_to_disk(job):
             self._end_snapshot(job)
         is_safe = is_kept and (self._cluster.redundancy is None or PEER in request.promise.handle.levels)
-        if is_safe and self._leftovers.note_safe(job.claim.result().identity):
+        if (is_safe and self._leftovers.note_safe(job.claim.result().identity)) or inherited != self._leftovers.held:
             self._clear_leftovers()
 
     def _claim_and_finalize(self, job: SaveJob, planned: Planned, lease: SlotLease) -> Finalized | WaypostError:
@@ -211,7 +221,7 @@ class SaveScheduler:
             needs_parity = request.keep_in_memory and self._cluster.redundancy is not None
             if needs_parity and not self._finalizer.protect(request, finalized, lease):
                 self.outcomes.stats.unprotected += 1
-            self.kept.add(job, lease)
+            self._leftovers.hold_only(self.kept.add(job, lease, self._leftovers.held))
         is_diverged_snapshot = finalized.outlives and not (finalized.healthy or request.is_save)
         self.kept.set_diverged(job if is_diverged_snapshot else None, lease)
         job.move_to(SaveState.IN_MEMORY)
@@ -331,7 +341,7 @@ class SaveScheduler:
                 self.outcomes.add_report(job, outcome)
             self.admission.note_ended(job.request.number)
             promise.settle(outcome)
-        if not is_save and isinstance(outcome, SaveReport):
+        if not (is_save or job.request.is_probe) and isinstance(outcome, SaveReport):
             for observer in self._observers:
                 observer.snapshotted(outcome)
 

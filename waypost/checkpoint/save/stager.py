@@ -187,7 +187,7 @@ class Stager:
                 raise UsageError(f"rank 0 has check_replicas={check!r}, but rank {rank} {offer.check_replicas!r}")
         if not all(offer.is_admitted for offer in offers):
             return [_PlanReply(skip=True)] * len(offers)
-        if is_save := request.is_save or self._is_save_due([offer.timings for offer in offers]):
+        if is_save := request.is_save or (not request.temporary and self._is_save_due([it.timings for it in offers])):
             self._last_save_at = monotonic()
         changed = {rank: offer.holdings for rank, offer in enumerate(offers) if offer.holdings is not None}
         compare_all = is_save or bool(changed) or self.verified_layout is not self._manifests

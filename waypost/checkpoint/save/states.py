@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.levels.parts import Part, PartLabel
 from waypost.checkpoint.reports import SavePromise
+from waypost.checkpoint.save.cleanup.retention import Hold
 from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.staging import Watermark
@@ -22,7 +23,7 @@ from waypost.checkpoint.save.tensors.write_plan import ReplicaProbe, WritePlan
 from waypost.checkpoint.save.unchanged.files import FileUse, SharedUses
 from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Shape
-from waypost.universal_format.manifest import Identity
+from waypost.universal_format.manifest import Identity, Lineage
 from waypost.universal_format.rank_files import SavedBuffer, StoredFile
 from waypost.universal_format.writer import EncodedManifest, ManifestWriter
 
@@ -79,6 +80,10 @@ class SaveRequest:
     # For a snapshot, whether it goes to the local disk too. A save always does.
     to_disk: bool = False
     pin: bool = False
+    # It is made only so that the run can roll back to it.
+    temporary: bool = False
+    # A snapshot that is kept nowhere, and only tells whether the state is healthy.
+    is_probe: bool = False
     # False if this rank has no slot for it, so that all ranks will skip it.
     is_admitted: bool = True
 
@@ -117,6 +122,9 @@ class Captured:
     generators: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     buffers: dict[str, SavedBuffer] = field(default_factory=dict)
+    # Without its parent, which is known only once the jobs before this one have been finalized.
+    lineage: Lineage = field(default_factory=Lineage)
+    hold: Hold | None = None
     failure: WaypostError | None = None
     progress: CopyProgress = field(default_factory=CopyProgress)
 

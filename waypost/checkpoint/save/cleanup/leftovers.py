@@ -38,6 +38,8 @@ class LeftoverFolders:
         self._restored = self._passed_over = self._stale_identities = frozenset[Identity]()
         # The saves of earlier processes that this one is copying to the root.
         self.finishing: set[Identity] = set()
+        # By step, what earlier processes left on the nodes and the run may yet roll back to.
+        self.held: dict[int, Identity] = {}
 
     @property
     def _view(self) -> NodeView:
@@ -47,7 +49,8 @@ class LeftoverFolders:
             history=history.after_commit(committed) if history and committed else history,
             own=self._own,
             safe=self._safe,
-            in_use=frozenset(self.finishing) | (self._restored if self._safe is None else frozenset()),
+            in_use=frozenset({*self.finishing, *self.held.values()})
+            | (self._restored if self._safe is None else frozenset()),
             passed_over=self._passed_over,
             stale_identities=self._stale_identities,
         )
@@ -59,6 +62,9 @@ class LeftoverFolders:
         self._restored = frozenset([identity] if identity else [])
         self._passed_over, self._stale_identities = frozenset(inherited) - self._restored, frozenset(stale_identities)
         self._history, self._committed, self._safe = history if history.run else None, None, None
+
+    def hold_only(self, steps: Collection[int]) -> None:
+        self.held = {step: found for step, found in self.held.items() if step in steps}
 
     def begin_writing(self) -> None:
         self._writing = True

@@ -6,9 +6,12 @@
 - This process's own snapshot: `kept_in_memory` decides. `KeptJobs` releases its lease, and `SlotPool` then overwrites
   the slot with a later snapshot. The close deletes it too, unless `Saver.close` finds that a restart will need it.
 - This process's own copy on the local disk: `kept_on_disk` decides, and `LocalDisk` deletes it.
+
+The root and memory also keep what the job's `Hold` asks for.
 """
 
 import logging
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -22,15 +25,32 @@ from waypost.universal_format.log_records import CheckpointRecord, RunHistory
 from waypost.universal_format.manifest import Identity
 
 T = TypeVar("T")
+# Given the steps of the finite states on one level, it says which must stay so that the run can roll back to them.
+Hold = Callable[[Collection[int]], Collection[int]]
 
 _log = logging.getLogger("waypost")
 
 
 def kept_in_root(
-    checkpoints: Sequence[CheckpointRecord], options: CheckpointerOptions, damaged: Collection[str]
+    checkpoints: Sequence[CheckpointRecord],
+    options: CheckpointerOptions,
+    damaged: Collection[str],
+    hold: Hold | None = None,
 ) -> list[CheckpointRecord]:
     """Which checkpoints of one series, given oldest first, some rule keeps. `damaged` names newly damaged folders."""
     marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
+    current = [found for found in marked if found.healthy and not found.damaged and not found.abandoned]
+    by_step = {found.step: found for found in current if found.step is not None}
+    held = hold(by_step) if hold else ()
+    kept = current[-1:] * (hold is not None) + [by_step[step] for step in held]
+    kept += _kept_by_options([found for found in marked if not found.temporary], options, held)
+    folders = {found.folder for found in kept}
+    return [found for found in marked if found.folder in folders]
+
+
+def _kept_by_options(
+    marked: list[CheckpointRecord], options: CheckpointerOptions, held: Collection[int]
+) -> list[CheckpointRecord]:
     if options.keep is None:
         return marked
     sound = [found for found in marked if found.healthy and not found.damaged]
@@ -38,7 +58,7 @@ def kept_in_root(
     sound.sort(key=lambda found: not found.abandoned)
     kept = sound[-options.keep :]
     # A checkpoint with damage or NaN does not count towards `keep`. It may be wanted, so it stays while it is recent.
-    kept += [found for found in marked[-options.keep :] if found.damaged or not found.healthy]
+    kept += [found for found in marked[-options.keep :] if found.damaged or not (found.healthy or found.abandoned)]
     if options.keep_every is not None:
         by_step = {found.step: found for found in sound}
         kept += [found for step, found in by_step.items() if step is not None and step % options.keep_every == 0]
@@ -47,9 +67,11 @@ def kept_in_root(
         scored = [found for found in sound if metric in found.metrics]
         if not scored and sound and sound[-1].metrics:
             _log.warning("keep_best=%r keeps nothing: the metrics are %s", metric, some_of(sound[-1].metrics))
-        kept += sorted(scored, key=lambda found: sign * found.metrics[metric])[: options.best_count]
-    folders = {found.folder for found in kept}
-    return [found for found in marked if found.folder in folders]
+        scored.sort(key=lambda found: (found.abandoned, sign * found.metrics[metric]))
+        # After a rollback to a held step, the best are those up to that step.
+        for last in (math.inf, *held):
+            kept += [found for found in scored if (found.step or 0) <= last][: options.best_count]
+    return kept
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +86,8 @@ class NodeView:
     own: Identity | None = None
     # A healthy checkpoint of that training job which is as well protected as those of earlier ones.
     safe: Identity | None = None
-    # What the process is copying to the root; and what it restored, until there is a `safe` checkpoint.
+    # What the process is copying to the root; what it holds for a rollback; and what it restored, until there is a
+    # `safe` checkpoint.
     in_use: frozenset[Identity] = frozenset()
     # What the restore saw on this node and did not take.
     passed_over: frozenset[Identity] = frozenset()

@@ -81,6 +81,18 @@ class SlotPool:
         except OSError as error:
             self.warn_of_fallback(nbytes, error, _PRIVATE)
 
+    def has_room_for(self, count: int, nbytes: int, ranks: int) -> bool:
+        """Whether shared memory could have `count` slots for each of `ranks` ranks, with those that it has already."""
+        if not self._node_stores:
+            return False
+        memory = self._node_stores[0]
+        try:
+            present = sum(map(memory.nbytes_of, memory.folders()))
+            check_room(max(count * nbytes * ranks - present, 0), memory.base, in_memory=True)
+        except OSError:
+            return False
+        return True
+
     def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> bool:
         """Make slots in the background, as `ranks` ranks of this node do. False if it is too late or not worth it."""
         if self._nbytes or nbytes < _LEAST_PREPARED_BYTES:

@@ -1,8 +1,9 @@
 """Bounding the memory of the save path: which finished jobs keep their slots, and whether another job may start."""
 
 import logging
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import PEER
@@ -25,21 +26,35 @@ class KeptJobs:
         self.healthy: list[SaveJob] = []
         # The newest job if it holds NaN. It is kept apart, so that it displaces no job that a restore would accept.
         self.diverged: SaveJob | None = None
+        # Those of `healthy` that stay only so that the run can roll back to them, and for how many there is room.
+        self.held: list[SaveJob] = []
+        self.max_held = sys.maxsize
         self._leases: dict[SaveJob, SlotLease] = {}
 
-    def add(self, job: SaveJob, lease: SlotLease) -> None:
+    def add(self, job: SaveJob, lease: SlotLease, inherited: Collection[int]) -> Collection[int]:
+        """Returns the steps to hold, among these jobs' and the `inherited` ones that earlier processes left."""
+
         def has_parity(kept: SaveJob) -> bool:
             return PEER in kept.request.promise.handle.levels
 
         count = self._memory_keep if job.request.keep_in_memory else 1
         with self._changed:
             self._leases[job] = lease.share()
-            self.healthy = kept_in_memory([*self.healthy, job], count, has_parity)
+            jobs, hold = [*self.healthy, job], job.captured.hold
+            recent = kept_in_memory(jobs, count, has_parity)
+            by_step = {step: one for one in jobs if (step := one.request.step) is not None}
+            steps = sorted(hold({*by_step, *inherited})) if hold and self.max_held else []
+            own = [by_step[step] for step in steps if step in by_step]
+            self.held = [one for one in own if one not in recent][: self.max_held]
+            self.healthy = [one for one in jobs if one in recent or one in self.held]
         self._release_others()
+        return [step for step in steps if step not in by_step]
 
-    def remove(self, job: SaveJob) -> None:
+    def remove(self, *jobs: SaveJob) -> None:
         with self._changed:
-            self.healthy = [other for other in self.healthy if other is not job]
+            self.healthy = [other for other in self.healthy if other not in jobs]
+            self.held = [other for other in self.held if other not in jobs]
+            self.diverged = None if self.diverged in jobs else self.diverged
         self._release_others()
 
     def set_diverged(self, job: SaveJob | None, lease: SlotLease) -> None:
@@ -51,7 +66,7 @@ class KeptJobs:
 
     def clear(self) -> None:
         with self._changed:
-            self.healthy, self.diverged = [], None
+            self.healthy, self.held, self.diverged = [], [], None
         self._release_others()
 
     def _release_others(self) -> None:
@@ -104,15 +119,21 @@ class Admission:
 
     def admit_snapshot(self, block: bool) -> bool:
         """Whether there is room. With `block`, wait for it as long as pending jobs could make some."""
+        kept = self.kept
 
         def has_room() -> bool:
             free = self._has_free_slot() and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
-            return free and self._pool.has_room_for_snapshot(len(self.kept.healthy) + bool(self.kept.diverged))
+            return free and self._pool.has_room_for_snapshot(len(kept.healthy) - len(kept.held) + bool(kept.diverged))
 
         with self._changed:
             self._changed.wait_for(lambda: self._unplanned < _MAX_UNPLANNED)
             if block:
                 self._changed.wait_for(lambda: (not self._snapshots and has_room()) or self._is_idle())
+            while kept.held and not (self._snapshots or self._uncommitted or has_room()):
+                # The newest state matters more than an old one. The root still holds one to roll back to.
+                kept.max_held = len(kept.held) - 1
+                _log.warning("memory is short, so the snapshot of step %s is not held", kept.held[-1].request.step)
+                kept.remove(kept.held[-1])
             admitted = has_room()
             if admitted and not block and self._pool.defers_snapshot():
                 return False
@@ -155,4 +176,4 @@ class Admission:
             numbers.add(request.number)
 
     def _has_free_slot(self) -> bool:
-        return self._leases.slots_in_use < self._max_slots + (self.kept.diverged is not None)
+        return self._leases.slots_in_use < self._max_slots + len(self.kept.held) + (self.kept.diverged is not None)

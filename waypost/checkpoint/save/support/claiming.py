@@ -12,7 +12,7 @@ from waypost.checkpoint.state.start import differences
 from waypost.errors import CorruptError, DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.log_records import FencingToken, RunHistory
-from waypost.universal_format.manifest import Identity, TensorEntry
+from waypost.universal_format.manifest import Identity, Lineage, TensorEntry
 from waypost.universal_format.reader import read_manifest
 from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.run_log import EpochWriter, GuestWriter, LogWriter
@@ -56,13 +56,15 @@ class Claimant:
         # The optimizers' options before training, if this process has seen them.
         self.options: Mapping[str, str] = {}
         self._latest: RunHistory | None = None
+        self._revised: Lineage | None = None
         self._lock = threading.Lock()
         # Whether the other ranks know all that rank 0 does.
         self._is_shared = False
         self._early_failure: WaypostError | None = None
 
-    def start_from(self, origin: StateOrigin | Identity) -> None:
-        """Call it while no job is pending. The next claim records `origin` in the root."""
+    def start_from(self, origin: StateOrigin | Identity, revised: Lineage | None = None) -> None:
+        """Call it while no job is pending. The next claim records `origin` in the root, and its `revised` lineage."""
+        self._revised = revised
         self.origin, self._is_shared = origin, self._is_shared and origin is StateOrigin.NEWEST
 
     def known_claim(self, number: int) -> Claim | None:
@@ -118,7 +120,7 @@ class Claimant:
                 parent = self.origin if isinstance(self.origin, Identity) else None
                 if parent is not None or self.origin in (StateOrigin.FRESH, StateOrigin.OTHER_RUN):
                     asked = self.origin is not StateOrigin.OTHER_RUN
-                    self._latest = watch(lambda: writer.branch(number, parent, asked=asked))
+                    self._latest = watch(lambda: writer.branch(number, parent, asked=asked, lineage=self._revised))
                     self.origin = StateOrigin.NEWEST
             return self._latest or self.author.history
 

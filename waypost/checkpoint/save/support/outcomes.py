@@ -49,7 +49,7 @@ class Outcomes:
                 self._superseded.extend(self._in_a_row)
                 self._in_a_row.clear()
         elif report.skipped:
-            stats.skipped_snapshots += 1
+            stats.skipped_snapshots += not job.request.is_probe
         else:
             stats.snapshots += 1
         if not report.skipped:
