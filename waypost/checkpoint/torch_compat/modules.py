@@ -117,6 +117,7 @@ class FsdpGroup(NamedTuple):
     ranks: list[int]
     divisor: float
     reduces: Callable[[], bool]  # false while `set_requires_gradient_sync(False)` holds
+    copies: Callable[[], list[Tensor]]  # the gathered parameters, whose gradients are this rank's own
 
 
 def fsdp_groups(module: nn.Module) -> Iterator[FsdpGroup]:
@@ -127,7 +128,12 @@ def fsdp_groups(module: nn.Module) -> Iterator[FsdpGroup]:
         places = [require(parameter, "_module_info", _FSDP_PURPOSE) for parameter in group.fsdp_params]
         parameters = [getattr(place.module, place.param_name) for place in places]
         divisor = group.gradient_divide_factor or len(ranks)
-        yield FsdpGroup(parameters, ranks, divisor, partial(getattr, group, "reduce_grads"))
+        yield FsdpGroup(parameters, ranks, divisor, partial(getattr, group, "reduce_grads"), partial(_copies_in, group))
+
+
+def _copies_in(group: Any) -> list[Tensor]:
+    copies = (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
+    return [copy for copy in copies if copy is not None]
 
 
 def _fsdp_groups_of(state: Any) -> list[Any]:

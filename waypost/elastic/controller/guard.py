@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import nan
 
-from waypost.elastic.controller.membership import WorkerPool
+from waypost.elastic.controller.membership import AT_FAULT, WorkerPool
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.recovery import blame, guard
@@ -14,7 +14,6 @@ from waypost.recovery.blame import Try, Workers
 REVOKED = "revoked"
 # If a step is still bad after workers have been replaced for it this often, the program is the cause.
 MAX_REPLACEMENTS = 2
-AT_FAULT = "it computes wrongly"
 _MAX_LISTED = 32
 
 

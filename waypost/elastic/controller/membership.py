@@ -17,7 +17,7 @@ READMIT_SECONDS = 10.0  # after this long below the minimum, an excluded node is
 RETRY_SECONDS = 30.0
 _FREE_BRIEF_STAYS, _MAX_BACKOFF_SECONDS = 3, 60.0
 MAX_DRAINING_NODES = 4096  # older ones are forgotten, since most of them are long gone
-DRAINED = "its node is draining"
+DRAINED, AT_FAULT = "its node is draining", "it computes wrongly"
 _REPORT_SECONDS = 30.0  # how long the first workers may take before the user is told of the wait
 
 
@@ -270,7 +270,14 @@ class WorkerPool:
     def _retire(self, worker: Worker, why: str) -> None:
         if worker.hello:
             self._state.log("worker retired", worker=worker.number, node=worker.node, why=why)
-        self._state.remove(worker)
+        if self._keeps_gpu(worker):
+            worker.holds, worker.done = None, False
+            self.set_aside(worker)
+        else:
+            self._state.remove(worker)
+
+    def _keeps_gpu(self, worker: Worker) -> bool:
+        return worker.evict_reason == AT_FAULT and self._state.policy.owns_gpus
 
 
 class Rendezvous:

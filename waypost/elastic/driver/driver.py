@@ -169,8 +169,9 @@ def run(
     choices |= {"save_every": save_every, "compare_every": compare_every, "snapshot_every": snapshot_every}
     choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus, replica_size)}
     choices |= {"replica_size": replica_size, "guard": checked_guard(guard)}
-    policy = arguments.policy_of(workers, sizes, mode, timeouts, has_root=checkpoint is not None, **choices)
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)
+    choices |= {"owns_gpus": gpus >= 1}
+    policy = arguments.policy_of(workers, sizes, mode, timeouts, has_root=checkpoint is not None, **choices)
     if checkpoint_options and mode == RESTART:
         raise UsageError("checkpoint_options is for mode='loop'; in restart mode give them to the Checkpointer")
     if checkpoint_options and checkpoint is None:

@@ -23,6 +23,7 @@ class JobPolicy:
     replica_size: int = 1  # how many workers share one replica of a loop's state
     sizes: tuple[int, ...] = ()  # the valid world sizes; empty for all
     packs: bool = False  # whether workers fill one node before the next, or are spread over all
+    owns_gpus: bool = False  # whether each worker has GPUs that no other shares
     program_saves: bool = False  # in restart mode: whether the job was given a root for its program to save to
     saves: bool = False  # whether a loop has a root to save to
     save_every: int | None = None  # in steps; None leaves the timing to the controller

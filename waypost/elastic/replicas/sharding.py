@@ -42,6 +42,11 @@ class Sharding:
         part = self.data_ranks.index(dist.get_rank())
         return replace(batches, microbatch=min(batches.microbatch * parts, size), parts=parts, part=part)
 
+    def gathered_copies(self) -> list[torch.Tensor]:
+        """Those that FSDP has made so far. None if ranks also share activations, which mixes their gradients anyway."""
+        is_own = 1 < len(self.data_ranks) == dist.get_world_size()
+        return [copy for group in self._groups for copy in group.copies()] if is_own else []
+
     def reshard(self) -> None:
         """Drop the gathered copies that a forward pass without a backward leaves in place of the parameters."""
         for module in self._modules:

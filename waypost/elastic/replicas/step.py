@@ -1,12 +1,16 @@
 """A step in a sharded replica, whose ranks run collectives together and so may only leave it together."""
 
+from collections.abc import Iterator
 from typing import Any
+
+from msgspec.structs import replace
 
 from waypost.elastic.data_parallel.reducers import Reducer
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
-from waypost.elastic.protocol.messages import Commit
+from waypost.elastic.protocol.messages import Commit, Numbers
 from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.sharding import Sharding
+from waypost.elastic.replicas.unmixed import UnmixedNorm
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.controller_client import Abort
 from waypost.elastic.worker.step import StepAttempt
@@ -18,7 +22,7 @@ class ShardState(ReplicaState):
 
     def __init__(self, loop: BaseLoop, call: ReplicaCall, sharding: Sharding) -> None:
         super().__init__(loop)
-        self.call, self.sharding = call, sharding
+        self.call, self.sharding, self.unmixed = call, sharding, UnmixedNorm(sharding)
         self._checked: Reducer | None = None
 
     def reducer(self) -> Reducer:
@@ -40,7 +44,7 @@ class ShardState(ReplicaState):
 class ShardedStep(DataParallelStep):
     def __init__(self, attempt: StepAttempt, loop: BaseLoop, shard: ShardState, *rest: Any) -> None:
         super().__init__(attempt, loop, shard, *rest)
-        self._call, self._sharding = shard.call, shard.sharding
+        self._call, self._sharding, self._unmixed = shard.call, shard.sharding, shard.unmixed
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> bool:
         if self._call.over.is_set() and error is not None:
@@ -48,6 +52,14 @@ class ShardedStep(DataParallelStep):
             self._attempt.inside, self._attempt.failed = False, True
             return False
         return super().__exit__(kind, error, traceback)
+
+    def _hand_out(self, reducer: Reducer) -> Iterator[Any]:
+        if self._replica.is_guarded:
+            self._unmixed.begin()
+        return super()._hand_out(reducer)
+
+    def _numbers(self, reducer: Reducer, count: int | float | None) -> Numbers:
+        return replace(super()._numbers(reducer, count), unmixed_norm=self._unmixed.end())
 
     def _check_generation(self, is_first: bool) -> None:
         # A rank that left by itself would leave its partners waiting in the next forward pass.

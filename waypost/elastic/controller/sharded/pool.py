@@ -116,6 +116,8 @@ class ReplicaPool(WorkerPool):
         return needed
 
     def _retire(self, worker: Worker, why: str) -> None:
+        if self._keeps_gpu(worker) and worker.replica is not None:  # it lives on, so it must leave its replica first
+            self.replicas.disband(worker.replica, f"{worker} is retired: {why}")
         super()._retire(worker, why)
         if worker.replica is not None:
             self.replicas.disband(worker.replica, f"{worker} is retired: {why}")
