@@ -21,6 +21,7 @@ from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milesto
 from waypost.errors import CorruptError, MismatchError, NotFoundError, UsageError
 from waypost.integrations.common import check_no_foreign
 from waypost.integrations.sources import Kind, Resume, Source, check_is_root, find_source, load_beside, root_above
+from waypost.runtime.patching import replaced
 
 _log = logging.getLogger("waypost")
 _KEY = "arguments"
@@ -206,6 +207,15 @@ class RunArguments:
             report = continued or self._begin_from(source, checkpointer, foreign, options)
             self._request = request
         self._accept(checkpointer, self._values)
+        return report
+
+    def restore_earlier(self, checkpointer: Checkpointer, restore: Callable[[], RestoreReport]) -> RestoreReport:
+        """For the guard's rollback, which may reach back past a resume that has changed the arguments. Collective."""
+        origin = self._request, self.earlier_roots
+        self._were_recorded, self._refusal = False, None
+        with replaced(self, "_resume", True):
+            report = self._restore_with(checkpointer, restore)
+        self._request, self.earlier_roots = origin
         return report
 
     def _restore_with(self, checkpointer: Checkpointer, restore: Callable[[], RestoreReport]) -> RestoreReport:
