@@ -20,7 +20,7 @@ REDUCTION = "reduction"
 MAX_TRIES = 6
 REPEAT = 2  # a worker with this many faults is replaced
 # Kernels that add in any order agree this well, and so do norms of one tensor on different devices.
-_ROUNDING, _COPY_ROUNDING, _NEGLIGIBLE = 1e-3, 1e-2, 1e-6
+ROUNDING, _COPY_ROUNDING, _NEGLIGIBLE = 1e-3, 1e-2, 1e-6
 # A wrong number exceeds the right one by this many times its size, in a program without and with randomness of its own.
 _WRONG, _WRONG_DESPITE_NOISE = 1.0, 20.0
 _MAX_WITNESSES = 3
@@ -50,6 +50,7 @@ class Try(NamedTuple):
     copies: Sequence[Result] = ()
     is_usual: bool = True  # its sum is rounded as that of the first try
     samples: str = ""  # describes the batch, for the event of a skip
+    is_conclusive: bool = True  # False while a suspect's part can still be given to another worker by moving layers
 
 
 class Verdict(NamedTuple):
@@ -79,6 +80,7 @@ def decide(guard: Guard, tries: Sequence[Try], findings: Sequence[str]) -> Verdi
     if not is_last:
         # Until some part has come out the same twice, nothing tells a fault from the program's own randomness.
         lacks_proof = bool(counts) and not has_match and not is_noisy
+        lacks_proof |= bool(finding) and not tries[-1].is_conclusive
         if not is_sound or lacks_proof or (finding == NON_FINITE and _lacks_witness(tries, counts)):
             return Verdict(RETRY, {})
     if finding and (not is_sound or is_skipped(guard, finding)):
@@ -144,11 +146,11 @@ def _compare(tries: Sequence[Try]) -> _Comparison:
     for seen in by_part.values():
         columns = zip(*(result.numbers for _, result in seen), strict=False)
         best = [min(filter(isfinite, column), default=column[0]) for column in columns]
-        matches = sum(result.is_finite and _agree(result.numbers, best, _ROUNDING) for _, result in seen)
+        matches = sum(result.is_finite and _agree(result.numbers, best, ROUNDING) for _, result in seen)
         has_match |= matches > 1
         for number, result in seen:
             excesses.append((number, result.workers, excess := _excess(result.numbers, best)))
-            is_noisy |= _ROUNDING < excess <= _WRONG
+            is_noisy |= ROUNDING < excess <= _WRONG
     wrong = [_wrong_copies(one) for one in tries]
     for number, workers, excess in excesses:
         if excess > (_WRONG_DESPITE_NOISE if is_noisy else _WRONG):
@@ -216,4 +218,4 @@ def _excess(numbers: Sequence[float], best: Sequence[float]) -> float:
     pairs = [(number, least) for number, least in zip(numbers, best, strict=False) if isfinite(least)]
     if not all(isfinite(number) for number, _ in pairs):
         return float("inf")
-    return max(((number - least) / (abs(least) + _NEGLIGIBLE / _ROUNDING) for number, least in pairs), default=0.0)
+    return max(((number - least) / (abs(least) + _NEGLIGIBLE / ROUNDING) for number, least in pairs), default=0.0)

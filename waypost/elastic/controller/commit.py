@@ -62,7 +62,10 @@ class StepCommitter:
             generation.shifts.append(shift)
             # A replica whose weights have gone bad needs a heal, and not another worker.
             compare = bool(state.policy.compare_every) and generation.tries == 1 and shift != 0
-            state.send(generation.members, Retry(generation.number, state.step, generation.tries, shift, compare))
+            self._order_retry(generation, Retry(generation.number, state.step, generation.tries, shift, compare))
+
+    def _order_retry(self, generation: Generation, retry: Retry) -> None:
+        self._state.send(generation.members, retry)
 
     def _try_of(self, generation: Generation, votes: list[Vote]) -> Try | None:
         return try_of(generation, votes, self._state.policy.replica_size)

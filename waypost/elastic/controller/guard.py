@@ -78,6 +78,14 @@ class StepGuard:
         """
         return self._blame_all({(worker.number,): count for worker in workers}, cause)
 
+    def carry_over(self) -> None:
+        """Count the step's tries so far along with those of the generation that has just been formed."""
+        self._generation = self._state.generations
+
+    def forget_tries(self) -> None:
+        """The step's tries so far were of other weights, so they say nothing about any worker."""
+        self._step = -1
+
     def _catch_up(self) -> None:
         """Forget the tries of another step or generation, whose parts were not the same."""
         state = self._state
@@ -106,8 +114,9 @@ class StepGuard:
         if not guard.is_skipped(options, guard.judge(options, self.history, reading)):
             reading = reading._replace(grad_norm=nan)
         self.history = guard.record(options, self.history, state.step, reading, samples=one.samples)
-        shares = (result.part for result in blame.worst(one) if isinstance(result.part, range))
-        microbatches = sorted(number for share in shares for number in share)[:_MAX_LISTED]
+        # A pipeline's part is a tuple that begins with its share.
+        parts = (part[0] if isinstance(part, tuple) else part for part, *_ in blame.worst(one))
+        microbatches = sorted({number for share in parts if isinstance(share, range) for number in share})[:_MAX_LISTED]
         warning = f"step {state.step} is skipped, since it was bad ({finding}) in {len(self._tries)} tries"
         warning += f"; its samples: {one.samples}" * bool(one.samples)
         state.log("step skipped", warning, cause=finding, samples=one.samples, microbatches=microbatches)

@@ -77,7 +77,8 @@ class PipelineLoop(BaseLoop):
     def collectively(self, work: Callable[[], T]) -> T | None:
         """Run a collective call between steps or after the last one. Return None if the generation is over."""
         attempt = self._attempt
-        if not self._in_group or self._interruption or (attempt is not None and attempt.abort is not None):
+        is_aborted = attempt is not None and attempt.abort is not None and attempt.decision is None
+        if not self._in_group or self._interruption or is_aborted:
             return None
         phase = self.client.phase
         try:
@@ -164,13 +165,19 @@ class PipelineLoop(BaseLoop):
         attempt.abort = self._interruption or attempt.abort
         return step
 
+    def _end_step(self) -> None:
+        super()._end_step()
+        if self._retry is not None and self._retry.regroup:
+            self._leave_after_saves(waits_for_all=False)
+
     def _after_commit(self, decision: messages.Commit) -> None:
         stage = self.stage
         assert decision.outcome is not None
         self.layers.advance((self.number, stage.transport.generation))
         stage.mover.drop_older_snapshots()
         stage.mover.is_due, stage.steps_taken = decision.outcome.snapshot, stage.steps_taken + 1
-        self._bad_steps = 0 if isfinite(stage.loss + stage.gradient_norm) else self._bad_steps + 1
+        is_finite = not decision.skipped and isfinite(stage.loss + stage.gradient_norm)
+        self._bad_steps = 0 if is_finite else self._bad_steps + 1
         if self._bad_steps % DIVERGENCE_EVERY == 1:
             self._check_finite()
         try:

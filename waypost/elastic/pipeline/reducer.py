@@ -23,11 +23,15 @@ _Nodes = list[list[Subtree]]  # by replica, the subtrees of microbatches that it
 _Parts = list[list[Tensor]]  # for each of this replica's subtrees, its sum for each parameter
 
 
+def norm_of(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.itemsize < 4 else None)
+    return norm
+
+
 def norms_of(grads: Sequence[Tensor]) -> list[float]:
     if any(grad.layout is not torch.strided for grad in grads):
         raise StateError(SPARSE_REFUSED)
-    norms = [torch.linalg.vector_norm(grad, dtype=torch.float32 if grad.itemsize < 4 else None) for grad in grads]
-    return torch.stack(norms).tolist() if norms else []
+    return torch.stack([*map(norm_of, grads)]).tolist() if grads else []
 
 
 def shared_gradients(spec: PipelineSpec, layout: StageLayout) -> Iterator[tuple[ParameterRef, int, set[int]]]:
@@ -138,6 +142,10 @@ class StageReducer:
             for ref, flat in zip(self._by_layer[layer], next(iter(nodes.values()), ()), strict=False):
                 self._parameters[ref].grad = flat.view(self._parameters[ref].shape)
 
+    def hidden_norms(self) -> list[float]:
+        """The norms of the partial sums that `show_partial_sums` leaves out."""
+        return norms_of([grad for nodes in self._nodes.values() for sums in [*nodes.values()][1:] for grad in sums])
+
     def reduce(self, shares: Sequence[range]) -> None:
         """Sum the gradients. `shares` are the microbatches of each of this stage's replicas."""
         position = self._replicas.index(self._transport.rank)
@@ -147,7 +155,7 @@ class StageReducer:
         if self._deterministic:
             nodes = [reduction.subtrees(run) for run in shares]
             parts = [[grad for sums in self._nodes.values() for grad in sums.pop(node, ())] for node in nodes[position]]
-            self._sum_subtrees(parts, nodes, shares[-1].stop)
+            self._sum_subtrees(parts, nodes, sum(map(len, shares)))
         elif self._groups.replicas is not None:
             self._all_reduce(self._groups.replicas)
         elif len(self._replicas) > 1:
@@ -160,10 +168,8 @@ class StageReducer:
         self._share_across_stages()
 
     def squared_norms(self) -> dict[int, float]:
-        """By layer, the square of its gradients' norm. Only each stage's first rank gives any."""
+        """By layer, the square of its gradients' norm."""
         grads = {ref: grad for ref in self._counted if (grad := self._parameters[ref].grad) is not None}
-        if self._transport.rank != self._replicas[0] or not grads:
-            return {}
         squares: dict[int, list[float]] = {}
         for ref, norm in zip(grads, norms_of([*grads.values()]), strict=True):
             squares.setdefault(ref.layer, []).append(norm * norm)

@@ -1,7 +1,7 @@
 """A step of a pipeline: running this rank's part of the schedule, reducing the gradients, and voting to commit."""
 
 from collections.abc import Callable, Iterator, Sequence
-from math import inf, isclose, nan
+from math import hypot, inf, isclose, nan, sqrt
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +13,7 @@ from waypost.checkpoint.torch_compat.tensors import version_of
 from waypost.elastic.pipeline.layer_mover import LayerMover
 from waypost.elastic.pipeline.layer_runner import Activations, LayerRunner, LossValue, SavedForward
 from waypost.elastic.pipeline.layers import LocalLayers
+from waypost.elastic.pipeline.norm_trace import NormTrace
 from waypost.elastic.pipeline.reducer import StageReducer, norms_of
 from waypost.elastic.pipeline.schedule import Action, Path, actions_by_rank, entry_order, path_of
 from waypost.elastic.pipeline.transport import P2PTransport
@@ -46,8 +47,10 @@ class StageGuard:
         if self._is_split:
             check_before_clipping(self._refuse_torchs_clip)
 
-    def note_computed(self) -> None:
+    def note_computed(self) -> list[float]:
+        """Returns the gradients' norms."""
         self._computed, self._committed = self._fingerprints(), []
+        return [float.fromhex(norm) for *_, norm in self._computed]
 
     def check_uncommitted(self) -> None:
         if self._fingerprints() != self._computed:
@@ -158,7 +161,9 @@ class PipelineStep(Step):
         self._loop, self._stage, self._transport, self._layers = loop, stage, stage.transport, stage.layers
         self._layout, count = stage.plan.layout, self._batches.count
         # For each stage, the microbatches of each of its replicas.
-        self._shares = [shares(count, len(ranks), speeds, ranks[0]) for ranks in self._layout.replicas]
+        usual = [shares(count, len(ranks), speeds, ranks[0]) for ranks in self._layout.replicas]
+        shift = attempt.retry.shift if attempt.retry else 0
+        self._shares = [[runs[(at + shift) % len(runs)] for at in range(len(runs))] for runs in usual]
         self._index = self._layout.stage_of(self._layers.own[0])
         self._mine = self._shares[self._index][self._layout.replicas[self._index].index(self._transport.rank)]
         self._digests = self._digests_now() if compare else ({}, {})
@@ -166,7 +171,11 @@ class PipelineStep(Step):
         self._targets: dict[int, Any] = {}
         self._losses: dict[int, LossValue] = {}
         self._has_begun = self._has_run = False
-        self._waited = 0.0
+        self._waited = self._own_norm = 0.0
+        self._is_guarded = self._client.config.policy.guard is not None
+        self._trace = NormTrace(self._is_guarded)
+        # The earlier tries may have been in the generation before.
+        self._may_be_skipped = self._is_guarded and (attempt.retry is not None or not stage.steps_taken)
         stage.buffers.begin()
         attempt.on_abort += self._saved.clear, self._targets.clear, stage.buffers.roll_back, stage.reducer.clear
         try:
@@ -182,6 +191,8 @@ class PipelineStep(Step):
         if self._has_begun:
             raise UsageError("pipe.forward_backward() is called once in a step")
         stage, runner, self._has_begun = self._stage, self._stage.runner, True
+        if self._may_be_skipped:
+            self._note_work_begins()
         stage.reducer.check_frozen()
         stage.reducer.clear()
         self._transport.begin(f"in step {self.number}")
@@ -202,7 +213,8 @@ class PipelineStep(Step):
                     self._backward(action, paths[action.microbatch])
         self._client.enter(self._attempt.phase)
         stage.reducer.show_partial_sums()
-        stage.guard.note_computed()
+        norms = stage.guard.note_computed()
+        self._own_norm = hypot(*norms, *stage.reducer.hidden_norms()) if self._is_guarded else 0.0
         self._has_run = True
 
     def commit(self, count: Any = None) -> None:
@@ -224,7 +236,6 @@ class PipelineStep(Step):
         outcome = decision.outcome
         assert outcome is not None
         stage.loss, stage.gradient_norm = outcome.loss, outcome.gradient_norm
-        stage.lineage = stage.lineage if outcome.lineage is None else outcome.lineage
         self._seed(AFTER)
 
     def _path_of(self, microbatch: int) -> Path:
@@ -238,7 +249,7 @@ class PipelineStep(Step):
 
     def _forward(self, action: Action, path: Path, batch: Batch) -> None:
         (microbatch, segment, _), stage, last = action, self._stage, self._layers.shared - 1
-        layers, target = path[segment].layers, None
+        layers, target, received = path[segment].layers, None, []
         if segment == 0:
             self._client.enter(self._attempt.phase)
             given, target = self._batch(batch, microbatch)
@@ -250,6 +261,7 @@ class PipelineStep(Step):
                 target = self._targets.pop(microbatch) if is_kept else self._batch(batch, microbatch)[1]
             header, tensors = self._receive_timed(self._transport.receive_message, f"forward/{microbatch}/{segment}")
             given = Activations(header.structure, tensors, [meta.requires_grad for meta in header.metas])
+            received = self._trace.of_activations(given.tensors, given.needs_grad)
         saved = self._saved[microbatch, segment] = []
         for layer in layers:
             seed_generators(self._batches.seed, self.number, microbatch, layer)
@@ -258,9 +270,12 @@ class PipelineStep(Step):
             saved.append(saved_forward)
         if isinstance(given, LossValue):
             self._losses[microbatch] = LossValue(given.loss.detach(), given.total)
+            sent = self._trace.of([given.loss])
         else:
+            sent = self._trace.of_activations(given.tensors, given.needs_grad)
             key = f"forward/{microbatch}/{segment + 1}"
             self._transport.send_flat(path[segment + 1].rank, key, given.structure, given.tensors)
+        self._trace.note(microbatch, segment, layers[-1], received, sent)
 
     def _backward(self, action: Action, path: Path) -> None:
         (microbatch, segment, _), batches = action, self._batches
@@ -270,10 +285,11 @@ class PipelineStep(Step):
             grads = [torch.full_like(loss, batches.size_of(microbatch) / batches.global_batch if total is None else 1)]
         else:
             grads = self._receive_timed(self._transport.receive, f"backward/{microbatch}/{segment}")
-        saved = self._saved.pop((microbatch, segment))
+        saved, received = self._saved.pop((microbatch, segment)), self._trace.of(grads)
         while saved:
             layer, grads = saved[-1].layer, self._stage.runner.backward(saved.pop(), grads)
             self._stage.reducer.after_backward(layer, microbatch)
+        self._trace.note(microbatch, -1 - segment, path[segment].layers[0], received, self._trace.of(grads))
         if segment:
             self._transport.send(path[segment - 1].rank, f"backward/{microbatch}/{segment - 1}", grads)
 
@@ -299,17 +315,20 @@ class PipelineStep(Step):
         client.enter(REDUCE)
         stage.reducer.reduce(self._shares[self._index])
         pairs = zip(self._layout.replicas, self._shares, strict=True)
-        stage.buffers.share([next(rank for rank, run in zip(*pair, strict=True) if run) for pair in pairs])
+        stage.buffers.share([next(rank for rank, run in zip(*pair, strict=True) if 0 in run) for pair in pairs])
         stage.mover.receive_snapshots()
         stage_report = self._stage_report()
         times = computed - self._began - self._waited, perf_counter() - computed + self._waited
         client.enter(COMMIT)
-        work = len(self._mine), *times, None, stage.reducer.used
-        client.send(Vote(transport.generation, self.number, *work, self._recorded_metrics(), stage_report=stage_report))
+        work = len(self._mine), *times, None, stage.reducer.used, self._recorded_metrics()
+        client.send(
+            Vote(transport.generation, self.number, *work, stage_report=stage_report, tries=self._attempt.tries)
+        )
         while isinstance(decision := transport.decision(), DiscardLayers):
             stage.mover.discard(decision.layers)
-        assert isinstance(decision, Commit) and decision.step == self.number
-        return decision
+        if isinstance(decision, Commit) and decision.outcome is not None and decision.outcome.lineage is not None:
+            stage.lineage = decision.outcome.lineage
+        return self._follow(decision)
 
     def _stage_report(self) -> StageReport:
         stage, runner, losses = self._stage, self._stage.runner, {}
@@ -322,7 +341,13 @@ class PipelineStep(Step):
         seconds = {layer: total / len(self._mine) for layer, total in runner.seconds.items() if runner.is_timed}
         sizes = {layer: (self._layers.nbytes(layer), kept or 0) for layer, kept in runner.activation_bytes.items()}
         runner.activation_bytes = {}
-        return StageReport(losses, is_summed, stage.reducer.squared_norms(), seconds, sizes, *self._digests)
+        is_first = self._transport.rank == self._layout.replicas[self._index][0]
+        squares = stage.reducer.squared_norms() if is_first or self._is_guarded else {}
+        norms = self._trace.passes(), self._own_norm, sqrt(sum(squares.values())), self._loop.deterministic
+        samples = self._samples() if self._transport.rank == 0 and self._may_be_skipped else ""
+        return StageReport(
+            losses, is_summed, squares if is_first else {}, seconds, *norms, samples, sizes, *self._digests
+        )
 
     def _digests_now(self) -> tuple[dict[int, str], dict[int, str]]:
         layers = self._layers

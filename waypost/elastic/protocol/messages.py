@@ -321,6 +321,7 @@ class Retry(Message, frozen=True):
     tries: int  # how many there have been in this generation
     shift: int  # each replica takes the usual share of the one that is this many after it
     compare: bool = False  # whether the vote must carry a digest
+    regroup: bool = False  # a pipeline's workers leave the group instead, so that a suspect's layers can move
 
 
 class ReduceAgain(Message, frozen=True):

@@ -135,6 +135,16 @@ class Plan(Struct, frozen=True):
     passes_to: list[int] = []  # the ranks to which this member forwards `addresses`
 
 
+class Pass(Struct, frozen=True, array_like=True):
+    """The norms around one microbatch's forward or backward pass through a worker's layers."""
+
+    microbatch: int
+    position: int  # of those layers in the path, counted from 0 forwards; the backward pass has `-1 - position`
+    layer: int  # the last that it went through
+    received: float
+    sent: float  # at the end of the forward passes, of the loss
+
+
 class StageReport(Struct, frozen=True):
     """What a stage adds to its vote."""
 
@@ -142,7 +152,13 @@ class StageReport(Struct, frozen=True):
     is_summed: bool = False  # the loss function gives sums, so the gradients have yet to be divided
     squares: dict[int, float] = {}  # by layer: the sum of its gradients' squares
     seconds: dict[int, float] = {}  # by layer: its time for one microbatch
+    # For the guard: its passes, and the norms of its gradients before and after they were summed over the replicas.
+    passes: list[Pass] = []
+    own_norm: float = 0.0
+    summed_norm: float = 0.0
+    is_ordered: bool = False  # the sum's bits do not depend on who had which microbatches
     # The rest is sent only now and then.
+    samples: str = ""  # describes the batch; only rank 0 sends it
     sizes: dict[int, tuple[int, int]] = {}  # by layer: the bytes of its state, and of one microbatch's activations
     digests: dict[int, str] = {}  # by layer
     tie_digests: dict[int, str] = {}  # by tied parameter

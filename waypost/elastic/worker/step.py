@@ -193,8 +193,8 @@ class Step(ABC):
 
     def _microbatches_of(self, mine: range) -> Callable[[int], Any]:
         """A function from the number of one of this worker's microbatches to what the program is given for it."""
-        if self._attempt.retry is not None and self._attempt.new_undo_log is not None:  # only then can it be skipped
-            self._before_work = self._attempt.new_undo_log()
+        if self._attempt.retry is not None:  # only then can it be skipped
+            self._note_work_begins()
         if (loaded := self._attempt.loaded) is not None:
             return loaded.load(self._batches, mine)
         return partial(self._batches.indices, self.number)
@@ -249,6 +249,10 @@ class Step(ABC):
             return decision
         attempt.abort = Abort()
         raise attempt.abort
+
+    def _note_work_begins(self) -> None:
+        if self._attempt.new_undo_log is not None:
+            self._before_work = self._attempt.new_undo_log()
 
     def _undo_work(self) -> None:
         """For a skip, undo what the microbatches have done. What came before stays: the step never comes again."""

@@ -1,4 +1,4 @@
-"""What a pipeline adds to the commit of a step: the loss, the gradients' norms, and when to take a snapshot."""
+"""What a pipeline adds to the commit of a step: the loss, the norms, the retries, and when to take a snapshot."""
 
 from collections import Counter
 from heapq import nlargest
@@ -10,11 +10,14 @@ from waypost.elastic.controller.commit import StepCommitter
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.pipeline.history import LayerHistory
 from waypost.elastic.controller.pipeline.layouts import LayoutPlanner
+from waypost.elastic.controller.pipeline.origins import Origin, OriginFinder
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.controller.watchdog import MAX_SLOWED
-from waypost.elastic.protocol.messages import Commit, DiscardLayers, Vote
+from waypost.elastic.protocol.messages import Commit, DiscardLayers, Retry, Vote
 from waypost.elastic.protocol.plans import Outcome, StageReport
 from waypost.errors import some_of
+from waypost.recovery.blame import Result, Try, copies_differ
+from waypost.recovery.guard import Reading, judge
 
 # A stage's replicas get even shares unless one is this much slower than another.
 _UNEVEN = 1.25
@@ -25,6 +28,71 @@ class PipelineCommitter(StepCommitter):
     def __init__(self, components: Components, history: LayerHistory, planner: LayoutPlanner) -> None:
         super().__init__(components)
         self._history, self._planner, self._commits = history, planner, 0
+        self._finder = OriginFinder()
+        # Of the present step: its last try's origins if it has been bad, and the suspects whose layers have moved.
+        self._origins: list[Origin] | None = None
+        self._moved: list[Origin] = []
+        self._tried_in_place: set[Origin] = set()
+        self._to_move: Origin | None = None
+
+    @property
+    def suspect(self) -> Origin | None:
+        """A worker that has no replica, and must leave a layer to another until the step is decided."""
+        return next((one for one in reversed(self._moved) if self._is_staying(one.worker)), None)
+
+    def forget_tries(self) -> None:
+        """The step has been decided, or its weights are no longer those that were tried."""
+        self._origins, self._moved, self._tried_in_place, self._to_move = None, [], set(), None
+        self._finder.forget_tries()
+
+    def _is_staying(self, worker: Worker) -> bool:
+        return worker.number in self._state.workers and not worker.evict_reason
+
+    def _try_of(self, generation: Generation, votes: list[Vote]) -> Try | None:
+        state, layout, reports, members = self._state, self._planner.layout, _reports_of(votes), generation.members
+        assert layout is not None and self._guard.options is not None
+        loss, count = _loss_of(reports)
+        reading = Reading(loss, sqrt(_sum([*_squares_of(reports, count).values()])))
+        copies = [
+            Result(stage, (members[rank].number,), (reports[rank].summed_norm,))
+            for stage, ranks in enumerate(layout.replicas)
+            for rank in ranks
+        ]
+        is_usual = reports[0].is_ordered or all(generation.shifts[-1] % len(ranks) == 0 for ranks in layout.replicas)
+        one = Try(reading, [], copies, is_usual, reports[0].samples)
+        if (
+            self._origins is None
+            and not copies_differ(one)
+            and not judge(self._guard.options, self._guard.history, reading)
+        ):
+            return one
+        self._origins, suspect = self._finder.origins(reports, members, layout), self.suspect
+        choices = [len(ranks) for ranks in layout.replicas for _ in ranks]
+        lone = [found for found in self._origins if choices[generation.ranks[found.worker.number]] == 1]
+        if suspect is not None:
+            for rank in (layout.holders_of(suspect.layer)[0], generation.ranks.get(suspect.worker.number)):
+                if rank is not None:
+                    choices[rank] = max(choices[rank], 2)
+        # Most faults pass, and a try in place costs far less than moving layers.
+        again = [found for found in lone if found in self._tried_in_place]
+        can_move = suspect is None and (len(members) > 1 or bool(state.available_workers())) and not state.stopping
+        self._to_move, self._tried_in_place = again[0] if again and can_move else None, {*lone}
+        results = self._finder.results(reports, members, choices)
+        return one._replace(results=results, is_conclusive=not (lone and can_move))
+
+    def _next_shift(self, generation: Generation, one: Try) -> int:
+        # One more is another replica in every stage that has several, however many those are.
+        return generation.shifts[-1] + 1
+
+    def _order_retry(self, generation: Generation, retry: Retry) -> None:
+        if (origin := self._to_move) is None:
+            super()._order_retry(generation, retry)
+            return
+        self._moved.append(origin)
+        warning = f"step {retry.step} goes bad on {origin.worker}, so another worker tries its layers"
+        self._state.log_about(origin.worker, "layers moved for a retry", warning, layer=origin.layer)
+        super()._order_retry(generation, replace(retry, regroup=True))
+        self._state.end_generation()
 
     def _differ(self, votes: list[Vote]) -> bool:
         reports = _reports_of(votes)
@@ -34,10 +102,13 @@ class PipelineCommitter(StepCommitter):
         state, layout, reports = self._state, self._planner.layout, _reports_of(votes)
         assert layout is not None
         differing: dict[Worker, list[int]] = {}
+        suspects = {origin.worker for origin in self._origins or ()}
         for layer in _disputed([report.digests for report in reports]):
             digests = {rank: reports[rank].digests[layer] for rank in layout.holders_of(layer)}
             # A shadow only follows its stage, so its digest is not counted.
-            usual = Counter(digests[rank] for rank in layout.replicas[layout.stage_of(layer)]).most_common(1)[0][0]
+            # In a tie the first wins, which must not be the replica that has made the step bad.
+            ranks = sorted(layout.replicas[layout.stage_of(layer)], key=lambda at: generation.members[at] in suspects)
+            usual = Counter(digests[rank] for rank in ranks).most_common(1)[0][0]
             for rank in (rank for rank, digest in digests.items() if digest != usual):
                 differing.setdefault(generation.members[rank], []).append(layer)
         if not differing:
@@ -56,6 +127,9 @@ class PipelineCommitter(StepCommitter):
                 state.send([worker], DiscardLayers(kept))
         self._history.snapshots = []
         self._saves.distrust(generation.members[0])
+        self.forget_tries()
+        self._guard.forget_tries()
+        self._guard.blame([worker for worker in differing if worker in suspects], "weights")
 
     def _metrics_of(self, votes: list[Vote]) -> dict[str, float]:
         return {"loss": _loss_of(_reports_of(votes))[0], **super()._metrics_of(votes)}
@@ -65,9 +139,12 @@ class PipelineCommitter(StepCommitter):
         assert layout is not None
         loss, count = _loss_of(reports)
         is_summed = any(report.is_summed for report in reports)
-        divisor = (count or 1) if is_summed else 1
-        squares = {layer: value / divisor**2 for report in reports for layer, value in report.squares.items()}
-        has_changed = history.commit(generation.number, layout.stages, squares, loss)
+        squares = _squares_of(reports, count)
+        has_changed = history.commit(decision.step, generation.number, None if decision.skipped else loss)
+        self.forget_tries()
+        if not decision.skipped:
+            history.note_norms(layout.stages, squares)
+            self._finder.usual = reports
         history.measure(reports, is_warm=generation.steps > 1)
         every, step, self._commits = state.policy.snapshot_every or 1, state.step, self._commits + 1
         # Early on the weights move fast, and there is no older copy yet.
@@ -84,6 +161,12 @@ class PipelineCommitter(StepCommitter):
 
 def _reports_of(votes: list[Vote]) -> list[StageReport]:
     return [vote.stage_report or StageReport() for vote in votes]
+
+
+def _squares_of(reports: list[StageReport], count: float) -> dict[int, float]:
+    """By layer, the square of the mean gradient's norm. `count` is what a summed loss has yet to be divided by."""
+    divisor = (count or 1) if any(report.is_summed for report in reports) else 1
+    return {layer: value / divisor**2 for report in reports for layer, value in report.squares.items()}
 
 
 def _disputed(digests: list[dict[int, str]]) -> list[int]:

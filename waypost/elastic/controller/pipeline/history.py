@@ -141,17 +141,20 @@ class LayerHistory:
             state.log("snapshot", levels=["memory"])
         self.snapshots = [*others[-_MAX_SNAPSHOTS:], new]
 
-    def commit(self, generation: int, stages: list[range], squares: Mapping[int, float], loss: float) -> bool:
-        """Record the step that has just been committed. Returns whether the lineage has changed."""
-        step = self._state.step - 1
+    def commit(self, step: int, generation: int, loss: float | None) -> bool:
+        """Record a step that has been committed, or skipped if it has no `loss`. True if the lineage has changed."""
         has_changed = self.announce(loss, step)
         if self.snapshots and self.snapshots[-1].versions == self.versions:
             # No worker votes before it has its part of a snapshot, and each then drops the older ones.
             self.snapshots = [self.snapshots[-1]._replace(lineage=self._settled, repairs={})]
-        self.versions = [(step + 1, generation)] * len(self.versions)
-        self._stages, self.loss = stages, loss
-        self._norms = [sqrt(fsum(squares.get(at, 0) for at in body_of(stage, self.shared))) for stage in stages]
+        self.versions = [(self._state.step, generation)] * len(self.versions)
+        self.loss = self.loss if loss is None else loss
         return has_changed
+
+    def note_norms(self, stages: list[range], squares: Mapping[int, float]) -> None:
+        """Keep the gradient norms of a step that was applied, which weigh the donors of an average."""
+        self._stages = stages
+        self._norms = [sqrt(fsum(squares.get(at, 0) for at in body_of(stage, self.shared))) for stage in stages]
 
     def announce(self, loss: float | None, step: int) -> bool:
         """Log the pending repairs, now that the loss after them is known or never will be. True if there were any."""

@@ -90,6 +90,22 @@ class LayoutPlanner:
         self.exposed = exposed_stages(stages, counts, reach)
         return True
 
+    def keep_away(self, worker: Worker, layer: int) -> None:
+        """If `worker` has been placed where it runs `layer`, swap it with a worker of another stage."""
+        layout, placed, sizes = self.layout, self.placed, self._history.costs.state_bytes
+        assert layout is not None
+        home = layout.replicas[layout.stage_of(layer)]
+        # Best is one on another node, whose hardware shares nothing; and then the one with the least to move.
+        others = [
+            (placed[rank].node == worker.node, sum(sizes[at] for at in stage), rank)
+            for stage, ranks in zip(layout.stages, layout.replicas, strict=True)
+            for rank in ranks
+            if ranks != home
+        ]
+        if others and [placed[rank] for rank in home] == [worker]:
+            other = min(others)[-1]
+            placed[home[0]], placed[other] = placed[other], worker
+
     def report(self) -> None:
         """Log the layout that is about to train, and warn in advance of the layers that averaging could not repair."""
         state, history, layout = self._state, self._history, self.layout

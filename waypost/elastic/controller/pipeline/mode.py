@@ -142,9 +142,18 @@ class PipelineMode(Mode):
             else:
                 has_formed = self._form_to_save(healthy, FINISH, is_final=True)
         else:
-            has_formed = bool(chosen) and self._form_on(chosen, TRAIN)
+            has_formed = bool(chosen) and self._form_on(self._without_suspect(chosen), TRAIN)
         if not has_formed and not state.ended:
             self._wait_for_workers(ready, len(chosen), is_done=bool(done))
+
+    def _without_suspect(self, chosen: list[Worker]) -> list[Worker]:
+        """Put a spare, if there is one, in the place of a worker whose layers another is to try."""
+        state, suspect, taken = self._state, self._committer.suspect, {*chosen}
+        spares = [w for w in state.available_workers() if w not in taken and w.inventory and not state.is_silent(w)]
+        if suspect is None or not spares:
+            return chosen
+        spare = min(spares, key=lambda worker: (not state.is_holder(worker), worker.node == suspect.worker.node))
+        return [spare if worker is suspect.worker else worker for worker in chosen]
 
     def _decide(self, ready: list[Worker]) -> bool:
         """Decide where the lost layers come from. False if that has to wait, or if the job has ended."""
@@ -234,6 +243,11 @@ class PipelineMode(Mode):
         assert planner.layout is not None
         is_first, layout = state.first_formed is None, planner.layout
         self._log_decision()
+        if decision:
+            self._committer.forget_tries()
+            self._guard.forget_tries()
+        if (suspect := self._committer.suspect) is not None and purpose == TRAIN:
+            planner.keep_away(*suspect)
         version = state.step, state.generations + 1
         transfers = TransferPlan(history, self._copy_index, layout, planner.placed, decision, version)
         if isinstance(decision, Rollback):
@@ -262,6 +276,8 @@ class PipelineMode(Mode):
         compare = is_first and bool(state.policy.compare_every)
         generation = self._rendezvous.form(members, purpose, plan=plan, save=save, compare=compare)
         generation.stages = [[members[rank] for rank in ranks] for ranks in layout.replicas]
+        if suspect is not None:
+            self._guard.carry_over()
         if purpose == TRAIN:
             self._trained = generation.ranks
             planner.report()
