@@ -10,6 +10,7 @@ from math import fsum
 from operator import itemgetter, or_
 
 from waypost.elastic.controller.mode import Components
+from waypost.elastic.controller.rollback import Rollbacks
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.controller.tries import try_of
 from waypost.elastic.controller.watchdog import moving_average
@@ -23,6 +24,7 @@ class StepCommitter:
 
     def __init__(self, components: Components) -> None:
         self._state, self._pool, self._saves, self._budget, _, self._stragglers, self._guard = components
+        self.rollbacks = Rollbacks(self._state, self._saves, self._guard)
 
     def on_vote(self, worker: Worker, vote: Vote) -> None:
         state, generation = self._state, self._state.generation
@@ -115,6 +117,7 @@ class StepCommitter:
             state.metrics = self._metrics_of(votes)
             state.log("step", generation=generation.number, workers=size, seconds=seconds, metrics=state.metrics)
         state.step, state.stepped_at = state.step + 1, state.now
+        self.rollbacks.arrive()
         for worker in generation.members:
             worker.holds = state.step
             if worker.break_even_seconds is None and worker.inventory is None:
@@ -137,12 +140,13 @@ class StepCommitter:
             count=total if counts else None,
             used=used.to_bytes(len(votes[0].used)),
             metrics=state.metrics,
-            save=self._saves.begin_periodic(generation.members[0]),
-            regroup=self._pool.wants_regroup(),
+            save=None if self.rollbacks.is_due else self._saves.begin_periodic(generation.members[0], step),
+            regroup=self.rollbacks.is_due or self._pool.wants_regroup(),
             compare=bool(every) and size > state.policy.replica_size and state.step % (every or 1) == 0,
             speeds=generation.speeds,
             data_reports=[*dict.fromkeys(vote.data_report for vote in votes if vote.data_report)],
             skipped=is_skipped,
+            **self.rollbacks.commit_fields(),
         )
         state.send(generation.members, self._completed(decision, generation, votes))
         if decision.regroup:

@@ -86,6 +86,10 @@ class StepGuard:
         """The step's tries so far were of other weights, so they say nothing about any worker."""
         self._step = -1
 
+    def resume(self, history: guard.GuardState) -> None:
+        """Go on from a restored state. The tries at a step of the same number say nothing about any worker now."""
+        self.history, self._step = history, -1
+
     def _catch_up(self) -> None:
         """Forget the tries of another step or generation, whose parts were not the same."""
         state = self._state

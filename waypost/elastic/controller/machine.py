@@ -22,6 +22,7 @@ from waypost.elastic.controller.status import job_status
 from waypost.elastic.controller.watchdog import StragglerDetector
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import RESTART, JobPolicy
+from waypost.elastic.protocol.rollbacks import Copied, NotFinite, RootListing
 
 TICK_SECONDS = 0.1
 # Between ticks, `_reconcile` runs only after one change for every so many workers. It goes through all of them, so
@@ -147,7 +148,7 @@ class Controller:
         match message:
             case _ if worker.state is WorkerState.SET_ASIDE:
                 pass
-            case messages.Vote() | messages.Doing() | messages.Restored():
+            case messages.Vote() | messages.Doing() | messages.Restored() | Copied() | NotFinite() | RootListing():
                 self._mode.on_message(worker, message)
             case messages.Beat():
                 if (message.progress, message.collectives) != (worker.beat.progress, worker.beat.collectives):

@@ -3,6 +3,7 @@
 from waypost.elastic.controller.events import SaveAnswered
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
 from waypost.elastic.protocol.messages import Save, Saved
+from waypost.elastic.protocol.rollbacks import first_term_of, line_of
 
 # Without `save_every`, saves are at least this far apart, and take at most a tenth of the time.
 LEAST_SECONDS, _TIMES_THE_SAVE = 10.0, 10
@@ -33,8 +34,18 @@ class SaveTracker:
     def is_durable(self) -> bool:
         return not self._state.policy.saves or (self._state.durable == self._state.step and not self.is_in_doubt)
 
-    def begin_periodic(self, writer: Worker) -> Save | None:
-        """The order to save the step that has just been committed, if it is due."""
+    @property
+    def line(self) -> int:
+        return line_of(self.term)
+
+    def begin_line(self) -> int:
+        """For a rollback: give up the saves so far, and return a term that fences their writers."""
+        self.forget()
+        self.term, self.is_in_doubt = first_term_of(self.line + 1), True
+        return self.term
+
+    def begin_periodic(self, writer: Worker, before: int) -> Save | None:
+        """The order to save the step that the job has just come to from `before`, if it is due."""
         state, policy = self._state, self._state.policy
         if not policy.saves:
             return None
@@ -46,7 +57,7 @@ class SaveTracker:
         else:
             due = self._is_away(self._asked[0])
         if policy.save_every:
-            due = due or state.step % policy.save_every == 0
+            due = due or state.step // policy.save_every > before // policy.save_every
         else:
             due = due or (self._asked is None and state.now >= self._next)
         if self.requests:
@@ -93,7 +104,9 @@ class SaveTracker:
         return failures < MAX_TRIES or state.now >= self._retry_from
 
     def distrust(self, worker: Worker) -> None:
-        """If `worker` was the writer, its saves may be wrong or missing, so have another worker save at once."""
+        """Its replica's copies may be wrong. If it was the writer, so may its saves, and another saves at once."""
+        for partner in worker.partners:
+            partner.copies = {version for version in partner.copies if version[0] == 0}
         if worker is self._writer:
             self.forget()
             self.is_in_doubt = True

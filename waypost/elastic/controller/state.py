@@ -9,7 +9,7 @@ from waypost.elastic.controller.events import Action, End, KillWorker, Log, Send
 from waypost.elastic.protocol.config import JobPolicy
 from waypost.elastic.protocol.gathers import Place
 from waypost.elastic.protocol.messages import SETUP, Beat, Hello, Revoke, ToWorker, Vote
-from waypost.elastic.protocol.plans import LayerInventory
+from waypost.elastic.protocol.plans import LayerInventory, Version
 
 # Eight missed heartbeats. This only decides what `waypost status` shows; the watchdog has its own limits.
 _SILENT_SECONDS = 2.0
@@ -51,6 +51,8 @@ class Worker:
     # The step of its replica. A worker may give one up, but only a restore, a heal or a commit gives it one.
     holds: int | None = None
     done: bool = False  # it has left its loop at the job's step
+    has_left: bool = False  # as in `Ready`
+    copies: set[Version] = field(default_factory=set)  # the earlier states of its `shard` that it has in memory
     unsaved: int | None = None  # in restart mode or a sharded job: the step of its snapshot, if the root lacks that
     gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank for life; 0 without GPUs
     replica: "Replica | None" = field(default=None, repr=False)  # the sharded replica that it is in

@@ -91,6 +91,16 @@ def keep(state: dict[str, Any], checkpoints: CheckpointClient) -> KeptState:
     return KeptState(msgspec.json.encode(description), shards)
 
 
+def copy_of(state: dict[str, Any], checkpoints: CheckpointClient, limit: int | None) -> KeptState | None:
+    """As `keep`, but the state may go on changing. None if the copy would take more than `limit` bytes."""
+    description, shards = _describe(state, checkpoints)
+    if limit is not None and sum(shard.local.numel() * shard.local.itemsize for shard in shards.values()) > limit:
+        return None
+    for shard in shards.values():
+        shard.local = shard.local.to("cpu", copy=True)
+    return KeptState(msgspec.json.encode(description), shards)
+
+
 def refill(
     state: dict[str, Any], kept: KeptState, checkpoints: CheckpointClient, reserve: MemoryReserve | None = None
 ) -> None:

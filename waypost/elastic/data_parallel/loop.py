@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 
-from waypost.elastic.data_parallel.healing import heal
+from waypost.elastic.data_parallel.copies import HostCopies
+from waypost.elastic.data_parallel.healing import heal, refill
 from waypost.elastic.data_parallel.reserve import GradientPages, MemoryReserve, missing_slots
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
+from waypost.elastic.protocol.plans import Version
+from waypost.elastic.protocol.rollbacks import CopyOrder, ListRoot, Origin, RootListing, Survey, after_restore
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
-from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import StepAttempt, shares
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
+from waypost.recovery.guard import GuardState
 
 # A float holds this many bits exactly.
 _BITS = 48
@@ -28,6 +31,7 @@ _PREFIXES = {False: "frozen_mask", True: "unfrozen_mask"}
 
 class DataParallelLoop(BaseLoop):
     _step_class: type[DataParallelStep] = DataParallelStep
+    _rolls_back = True
 
     def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
         super().__init__(client, state, batches, total)
@@ -41,6 +45,10 @@ class DataParallelLoop(BaseLoop):
         self._lingering: AbortableGroup | None = None
         self._divergence, self._frozen_masks = DivergenceCheck(state), FrozenMasks(state)
         self._bad_metrics: set[str] = set()  # the names of the last step's metrics that were not finite
+        self.copies = HostCopies(client)
+        self._origin: Origin | None = None  # what has just been restored, for the next `Ready`
+        self._is_as_set_up = True  # nothing has been restored or healed into the state
+        self._has_left = False  # the program is out of its loop, and no rollback can take it back in
 
     def finish(self, has_returned: bool = False) -> None:
         if self.is_released:
@@ -48,8 +56,15 @@ class DataParallelLoop(BaseLoop):
         self._end_last_step()
         self._leave_group()
         self._replica.reserve.clear()
-        while self._has_state and not self.is_released:
-            self._await_orders(done=True)
+        self._has_left, line = self._was_left or has_returned, self.client.line
+        while not self.is_released:
+            if not self._has_left and (self._in_group or not self._is_at_end()):
+                return  # the job has rolled back, so `steps` goes on
+            if not self._has_state and self.client.line == line:
+                break
+            # One that has left stays after a rollback only to hand the restored state over.
+            self._await_orders(done=not self._has_left or self.client.line == line)
+        self.copies.keep_only(())
         self._checkpoints.close(is_saved=self.is_released)
 
     def parts(self) -> tuple[dict[int, Version], int]:
@@ -97,27 +112,88 @@ class DataParallelLoop(BaseLoop):
         # The check costs a pass over the weights, so it runs only when a recorded number is not finite.
         if self._bad_metrics - before or (self._bad_metrics and self.number % DIVERGENCE_EVERY == 0):
             self._check_finite()
+        self._keep_copies(decision.copies)
         if decision.save and self._replica.group.rank == 0:
             self._save(decision.save)
         if decision.regroup:
             self._leave_group()
 
     def _next_order(self, done: bool) -> messages.ToWorker:
-        holds = self.number if self._has_state else None
-        self.client.send(messages.Ready(holds, done, self._fault, replica=self.client.replica))
-        self._fault = ""
+        holds, replica = self.number if self._has_state else None, self.client.replica
+        self.client.send(
+            messages.Ready(holds, done, self._fault, replica=replica, restored=self._origin, has_left=self._has_left)
+        )
+        self._fault, self._origin = "", None
         while isinstance(order := self.client.receive(), messages.Save):
             self._save(order)
         if self._lingering is not None:
             self._lingering.close(broken=False)
             self._lingering = None
+        if isinstance(order, Survey):
+            self._survey()
+        elif isinstance(order, ListRoot):
+            self._list_root(order)
         return order
 
+    def _survey(self) -> None:
+        self.client.enter(messages.PATIENT)
+        self._checkpoints.close()
+        if self._has_state:
+            self._check_finite()
+
+    def _list_root(self, order: ListRoot) -> None:
+        self.client.enter(messages.PATIENT)
+        try:
+            if order.plan is not None:
+                self._checkpoints.abandon_after(order.plan.to, order.term, order.plan)
+            self.client.send(RootListing(self._checkpoints.stored_steps()))
+        except WaypostError as error:
+            self.client.send(RootListing(error=str(error)))
+
+    def _keep_copies(self, order: CopyOrder | None) -> None:
+        if order is not None:
+            self.copies.keep_only(order.keep)
+            if order.new is not None and self._replica.group.rank in order.replicas and self._check_finite():
+                self.client.enter(messages.BETWEEN_STEPS)
+                self.copies.take(order.new, self.state, self._checkpoints)
+
+    def _enter_line(self, line: int) -> None:
+        """The state is about to be replaced. If the job has rolled back, the saves of the old one must end first."""
+        if line != self.client.line:
+            self._checkpoints.close()
+            self.client.line = line
+        self._is_as_set_up, self._replica.skipped, self._bad_metrics = False, None, set()
+
     def _restore(self, order: messages.RestoreState) -> None:
+        """From the root or, in a rollback, perhaps from a copy. A worker that lacks the copy is left with no state."""
+        checkpoints, is_as_set_up, self._has_state, self._metrics = self._checkpoints, self._is_as_set_up, False, {}
+        self._enter_line(order.line)
+        self.client.last_order = None  # or an orphan would take the abandoned step for the one that it is about to have
         self._reserve.clear()
-        self.number, metrics = self._checkpoints.restore(self.state, self._sample_order)
+        stored = []
+        if order.copy is None:
+            stored = self._prepare_restore(is_as_set_up)
+            self.number, metrics = checkpoints.restore(self.state, self._sample_order)
+            self._frozen_masks.restore(metrics)
+        elif (copy := self.copies.get(order.copy)) is not None:
+            refill(self.state, copy.state, checkpoints)
+            self.number, checkpoints.history = order.copy[0], copy.history
+        else:
+            return
+        self._origin = Origin(self.number, checkpoints.history or GuardState(), stored)
+        checkpoints.history = checkpoints.history and after_restore(checkpoints.history, order.plan)
+        self._pass_left_out()
         self._has_state = True
-        self._frozen_masks.restore(metrics)
+
+    def _prepare_restore(self, is_as_set_up: bool) -> list[int]:
+        """Return the root's steps. If all are recent, the set-up is the only state from before a trouble in them."""
+        if self._config.policy.guard is not None:
+            with suppress(WaypostError):  # the restore will meet the error again
+                stored = self._checkpoints.stored_steps()
+                if is_as_set_up and self._checkpoints.may_need_step_zero(stored):
+                    self.copies.take((0, 0), self.state, self._checkpoints)
+                return stored
+        return []
 
     def _join(self, form: messages.Form) -> None:
         try:
@@ -128,6 +204,7 @@ class DataParallelLoop(BaseLoop):
         group = self._replica.group
         if form.purpose == messages.TRAIN:
             self.rank_and_size = form.position.rank, form.position.size
+            self._keep_copies(form.copies)
             if group.rank == 0 and self._config.checkpoint is not None:
                 with suppress(WaypostError):  # the first save will meet the error again, and report it
                     self._checkpoints.open(self.state)
@@ -143,6 +220,9 @@ class DataParallelLoop(BaseLoop):
         sources = form.sources if form.replica_size else range(form.position.sources)
         # A replica that differs or is out of date must not claim to have the state if this heal is cut short.
         self._has_state = index in sources
+        if not self._has_state:
+            self._enter_line(form.line)
+        self._is_as_set_up = False
         client.enter(messages.RENDEZVOUS)
         ranks, name = range(shard, form.position.size, size), f"shard {shard}"
         self._replica.group = AbortableGroup(client, form, ranks=ranks, name=name, all_to_all=self.deterministic)
@@ -199,7 +279,8 @@ class FrozenMasks:
         return metrics
 
     def restore(self, metrics: Mapping[str, float]) -> None:
-        for number, parameter in enumerate(self._parameters()):
+        for number, (parameter, was) in enumerate(zip(self._parameters(), self._at_set_up, strict=False)):
+            parameter.requires_grad_(was)  # a rollback restores into a state that has been trained
             for requires_grad, prefix in _PREFIXES.items():
                 if int(metrics.get(f"{prefix}_{number // _BITS}", 0)) >> number % _BITS & 1:
                     parameter.requires_grad_(requires_grad)

@@ -21,13 +21,14 @@ from msgspec.structs import replace
 from waypost.checkpoint import hooks
 from waypost.checkpoint.device import streams
 from waypost.elastic.orphans.holder import Choice, Holder
+from waypost.elastic.protocol.rollbacks import first_term_of, line_of
 from waypost.elastic.worker.controller_client import ControllerClient, summary_of
 from waypost.elastic.worker.group import host_store
 from waypost.elastic.worker.orphan_board import Assignment, Board, Offer, Round, Silences, silence_of, step_in
 from waypost.errors import FencedError, WaypostError
 from waypost.runtime.deadlines import BackgroundCall, supervise
 from waypost.universal_format.log_records import FencingToken
-from waypost.universal_format.run_listing import read_run
+from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.run_log import EpochWriter
 from waypost.universal_format.storage import Storage
 
@@ -36,7 +37,7 @@ _TICK_SECONDS, _BEAT_SECONDS = 0.1, 1.0
 # How long a leader waits for the first offers, and for a newer step that a worker is about to have.
 _GATHER_SECONDS, _NEWER_SECONDS = 0.5, 5.0
 _MAX_TRIES = 3
-# Above every term that a controller hands out.
+# Above every term that a controller hands out in one line.
 _FIRST_TERM = 1 << 40
 
 
@@ -85,10 +86,11 @@ class Orphan:
         return True
 
     def _is_needed(self, offer: Offer) -> bool:
-        """Whether the root is still this job's, and lacks this worker's step."""
+        """Whether the root is still this job's, and lacks this worker's step, which no rollback has abandoned."""
         run = read_run(self._board.storage)
         owner = run.record.succession if run.record else None
-        return owner is not None and owner.job == self._config.job and step_in(run) < offer.reaches
+        is_ours = owner is not None and owner.job == self._config.job
+        return is_ours and not _is_abandoned(self._client, run) and step_in(run) < offer.reaches
 
     def _post(self, offer: Offer) -> None:
         if self._save is not None and self._save.done():
@@ -204,9 +206,12 @@ class Leader:
     def _assign(self, choice: Choice) -> bool:
         storage, config = self._board.storage, self._client.config
         run = read_run(storage)
+        if _is_abandoned(self._client, run):
+            self._round = replace(self._round, reached=0)
+            return False
         if step_in(run) < choice.step:
             owner = run.record.succession if run.record else None
-            term = max(owner.term + 1 if owner else 0, _FIRST_TERM)
+            term = max(owner.term + 1 if owner else 0, first_term_of(self._client.line) + _FIRST_TERM)
             try:
                 # Look again under the claim, after which no earlier writer can commit a newer step.
                 run = EpochWriter(storage, FencingToken(config.job, term)).found
@@ -231,6 +236,12 @@ class Leader:
         loss = f"with it the steps from {saved} to {reached}: {self._why}"
         _log.warning("the job has lost its driver, and %s", loss)
         self._board.post_round(self.number, replace(self._round, loss=loss))
+
+
+def _is_abandoned(client: ControllerClient, run: RunListing) -> bool:
+    """Whether the root has recorded a rollback that this worker's state is from before."""
+    owner = run.record.succession if run.record else None
+    return owner is not None and owner.job == client.config.job and line_of(owner.term) > client.line
 
 
 def save_without_driver(client: ControllerClient, holder: Holder, alive: Callable[[], None]) -> None:

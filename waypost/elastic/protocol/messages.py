@@ -14,8 +14,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost.elastic.protocol import Message, gathers
-from waypost.elastic.protocol.plans import LayerInventory, LayerTask, Outcome, Plan, StageReport
+from waypost.elastic.protocol import Message, gathers, rollbacks
+from waypost.elastic.protocol.plans import LayerInventory, LayerTask, Outcome, Plan, StageReport, Version
+from waypost.recovery.divergence import GuardRollback
+from waypost.recovery.guard import GuardState
 
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -88,6 +90,8 @@ class Ready(Message, frozen=True):
     inventory: LayerInventory | None = None
     gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank in every generation
     replica: int = 0  # the sharded replica that it is in; 0 if it is loose, or the job has none
+    restored: rollbacks.Origin | None = None  # in a loop's answer to `RestoreState`
+    has_left: bool = False  # it is out of its loop, as by `break`, and no rollback can take it back in
 
 
 class Joined(Message, frozen=True):
@@ -215,6 +219,7 @@ FromWorker = (
     | Note
     | Share
     | gathers.Request
+    | rollbacks.Report
 )
 
 
@@ -226,6 +231,10 @@ class RestoreState(Message, frozen=True):
     # A checkpoint's URL. A pipeline's worker then only verifies its data: part `share[0]` of `share[1]` equal parts.
     verify: str = ""
     share: tuple[int, int] = (0, 1)
+    # For a loop: the copy in the worker's memory to take instead, and the last rollback, with the line that it began.
+    copy: Version | None = None
+    plan: GuardRollback | None = None
+    line: int = 0
 
 
 class Save(Message, frozen=True):
@@ -279,6 +288,9 @@ class Form(Message, frozen=True):
     position: MemberPosition = MemberPosition()
     replica_size: int = 0  # with sharded replicas, a member's rank is its replica's index times this, plus its shard
     snapshot_term: int = 0  # if not 0, a sharded replica that is now alone begins with a snapshot, under this term
+    history: GuardState | None = None  # the guard's state at `step`
+    line: int = 0
+    copies: rollbacks.CopyOrder | None = None
 
 
 class Revoke(Message, frozen=True):
@@ -311,6 +323,9 @@ class Commit(Message, frozen=True):
     outcome: Outcome | None = None
     data_reports: list[bytes] = []
     skipped: bool = False  # the step is bad: it uses up its number and its data, and nothing is applied
+    history: GuardState | None = None  # the guard's state after the step; it has its events only if one is new
+    check: bool = False  # look for NaN and infinity in the state once the step is applied
+    copies: rollbacks.CopyOrder | None = None
 
 
 class Retry(Message, frozen=True):
@@ -379,6 +394,7 @@ ToWorker = (
     | Probe
     | Share
     | gathers.Reply
+    | rollbacks.Order
 )
 # The messages that a worker acts on at once, on its client's thread.
 Signal = Revoke | Pause | Disband

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import StateWalk, WalkedState
+from waypost.elastic.data_parallel.copies import HostCopies
 from waypost.elastic.data_parallel.healing import KeptState, keep, refill
 from waypost.elastic.data_parallel.loop import DataParallelLoop
 from waypost.elastic.protocol import messages
@@ -52,15 +53,17 @@ class ShardedLoop(DataParallelLoop):
         total: int,
         call: ReplicaCall,
         kept: KeptShard | None,
+        copies: HostCopies,
     ) -> None:
         self._call, self._sharding, call.state = call, Sharding(TrackedState(state)), state
         self._sharding.reshard()
         self._sharding.check(TrackedState(state))
         super().__init__(client, state, self._sharding.split(batches), total)
         # It is copied into the state only once it is known to be needed, since the job has usually gone on.
-        self.kept = kept
+        self.kept, self.copies = kept, copies
+        copies.become(call.groups.rank)
         if kept is not None:
-            self.number, self._has_state = kept.step, True
+            self.number, self._has_state, self._checkpoints.history = kept.step, True, kept.writer.history
         refuse_replica_collectives(lambda: self.rank_and_size is not None and not call.over.is_set())
         self._undo_log: StepUndoLog | None = None
         self._term = 0  # under which this replica has written to the root
@@ -166,11 +169,22 @@ class ShardedLoop(DataParallelLoop):
 
     def _restore(self, order: messages.RestoreState) -> None:
         self.kept, self._has_state = None, False
+        self._sharding.reshard()
         super()._restore(order)
-        if self.number == 0:
+        if self.number == 0 and order.copy is None:
             self._has_state = False  # so that a refused state is not saved
             check_shards_differ(self.tracked, self._call)
             self._has_state = True
+
+    def _survey(self) -> None:
+        self._use_kept()
+        super()._survey()
+
+    def _enter_line(self, line: int) -> None:
+        is_new = line != self.client.line
+        super()._enter_line(line)
+        if is_new:  # the rollback has abandoned the snapshots
+            self._call.unsaved = self._call.pending_snapshot = None
 
     def _join(self, form: messages.Form) -> None:
         super()._join(form)
@@ -222,7 +236,7 @@ class ShardedLoop(DataParallelLoop):
     def _use_kept(self) -> None:
         if self.kept is not None:
             refill(self.state, self.kept.state, self._checkpoints, self._reserve)
-            self.kept = None
+            self.kept, self._is_as_set_up = None, False
 
 
 def _raise_in(frame: FrameType | None, error: BaseException) -> None:

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
+from waypost.elastic.data_parallel.copies import HostCopies
 from waypost.elastic.job import Job, JobContext, call_function
 from waypost.elastic.orphans.holder import Holder
 from waypost.elastic.orphans.trainer import Trainer
@@ -31,6 +32,7 @@ class ReplicaRunner(Runner[ReplicaCall]):
         self._disbanded = 0  # the newest replica that the controller has ended
         super().__init__(client)
         self._kept: KeptShard | None = None
+        self._copies = HostCopies(client)
         self._context = JobContext()  # of the call that is under way
         # The modules that exist before any call, which the collector lists only while they are not frozen.
         gc.unfreeze()
@@ -60,7 +62,8 @@ class ReplicaRunner(Runner[ReplicaCall]):
         if config.checkpoint is None:
             return None
         # The newest step that this worker knows of, and so the newest that a snapshot on its node may have.
-        step = max(self._unsaved.step if self._unsaved else 0, order.step if order else 0, loop.number if loop else 0)
+        unsaved = call.unsaved if (call := self._call) else self._unsaved
+        step = max(unsaved.step if unsaved else 0, order.step if order else 0, loop.number if loop else 0)
         options = CheckpointerOptions(signals=(), **config.checkpoint_options)
         newest = UnsavedSnapshot(step, config.checkpoint, options)
         return ShardHolder(self._client, trainer, newest, loop, self._find_kept)
@@ -113,7 +116,7 @@ class ReplicaRunner(Runner[ReplicaCall]):
             client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int
         ) -> ShardedLoop:
             self._check_is_new(TrackedState(state))
-            loop = ShardedLoop(client, state, batches, total, call, self._kept)
+            loop = ShardedLoop(client, state, batches, total, call, self._kept, self._copies)
             self._kept = None
             return loop
 

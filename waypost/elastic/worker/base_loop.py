@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import gathers, messages
+from waypost.elastic.protocol.rollbacks import NotFinite, next_step
 from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
@@ -28,6 +29,7 @@ from waypost.errors import StateError, UsageError, some_of
 
 # While one of a step's numbers stays NaN or infinite, the weights are checked once in this many steps.
 DIVERGENCE_EVERY = 100
+_NAMES_SENT = 8
 # The instruction by which `break` and `return` drop a loop's iterator. It cannot raise, so no error is unwinding
 # there. A loop that runs out uses other instructions. This holds on Python 3.11 to 3.14.
 _DROPS_ITERATOR = dis.opmap["POP_TOP"]
@@ -62,6 +64,7 @@ class BaseLoop(ABC):
     """A worker's state machine. In a generation it runs steps; otherwise it sends `Ready` and awaits an order."""
 
     _checkpoints: CheckpointClient
+    _rolls_back = False  # whether the controller's guard deals with a state that is not finite
 
     def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
         config = client.config
@@ -253,15 +256,29 @@ class BaseLoop(ABC):
             self._release(order)
         elif isinstance(order, messages.Form):
             self.client.generation, self._retry = order.generation, None
+            self._checkpoints.history = order.history
             self._join(order)
+            self.client.line = order.line
 
-    def _check_finite(self) -> None:
-        if names := self._diverged():
+    def _check_finite(self, is_sudden: bool = False) -> bool:
+        """Whether the state is finite. If not, tell the controller before the next vote, or without a guard fail."""
+        if (names := self._diverged()) and self._rolls_back and self._config.policy.guard is not None:
+            self.client.send(NotFinite(self.number, names[:_NAMES_SENT], is_sudden))
+        elif names:
             self._discard_state()
             raise StateError(
                 f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
                 "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
             )
+        return not names
+
+    def _pass_left_out(self) -> None:
+        """Go past the steps that a rollback has left out, and past their data."""
+        before, self.number = self.number, next_step(self._checkpoints.history, self.number)
+        if self.number > before and self._loaded is not None:
+            self.client.enter(messages.PATIENT)  # a stream is read for it
+            self._loaded.skip(self.number - before)
+            self.client.enter(messages.BETWEEN_STEPS)
 
     def _end_step(self) -> None:
         """After the loop's body: count a step that was committed or skipped, and roll back any other."""
@@ -283,15 +300,22 @@ class BaseLoop(ABC):
                 self._leave_group(attempt.abort)
             else:
                 self._retry, self._compare = veto, veto.compare
+                if self._rolls_back and veto.tries == 1:
+                    self._check_finite(is_sudden=True)
             return
         if attempt.failed and self.tracked.optimizers and not self._is_applied:
             raise _caught_outside(attempt)
         self._attempt, self.number, self.has_stepped = None, self.number + 1, self.has_stepped or attempt.committed
+        self._checkpoints.follow(decision.history)
+        self._pass_left_out()
         self.client.place = self.client.generation, self.number, gathers.BEFORE_STEP
         self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         if self.state.keys() != self._names:
             changed = some_of(sorted(map(str, self.state.keys() ^ self._names)))
             raise UsageError(f"job.state has gained or lost {changed}; give job.track() every name, with a first value")
+        # A spike that is committed may overflow the optimizer's state, and yet leave the weights finite.
+        if self._rolls_back and (decision.check or decision.skipped or attempt.retry is not None):
+            self._check_finite(is_sudden=True)
         self._after_commit(decision)
 
     def _end_last_step(self) -> None:

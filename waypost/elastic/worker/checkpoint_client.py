@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from functools import partial
 from operator import call
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from waypost import errors
 from waypost.checkpoint.device import streams
@@ -18,12 +20,17 @@ from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.state.start import merged, start_of
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.protocol.messages import Note, Saved
+from waypost.elastic.protocol.rollbacks import after_restore
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.orphan_board import await_orphans
+from waypost.recovery.divergence import GuardRollback, states_to_hold
+from waypost.recovery.guard import GuardState, from_lineage, into_lineage
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, start_daemon, supervise
 from waypost.universal_format.log_records import FencingToken
-from waypost.universal_format.manifest import MANIFEST_FILE, InitialSetup, Manifest
-from waypost.universal_format.run_listing import locate, read_run
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, InitialSetup, Manifest
+from waypost.universal_format.reader import read_manifest
+from waypost.universal_format.run_listing import RunListing, locate, read_run
+from waypost.universal_format.run_log import EpochWriter
 from waypost.universal_format.storage import Storage, open_storage
 from waypost.universal_format.verify import find_damage
 
@@ -46,6 +53,8 @@ class CheckpointClient:
         self._root, self._timeout = self._config.checkpoint or "", self._options.get("timeout", DEFAULT_TIMEOUT)
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
         self.start: InitialSetup | None = start_of(state)
+        # The guard's state at the step that this worker has, which every save records. None without a guard.
+        self.history: GuardState | None = None
         self._engine: Engine | None = None
         # Whether the engine has been given the job's fencing token. Until then it has only reserved its memory.
         self.is_writing = False
@@ -64,8 +73,15 @@ class CheckpointClient:
             self._health = DivergenceJudge()
             self._health.begin(state, self._storage())
 
+    def follow(self, history: GuardState | None) -> None:
+        """Take the guard's state from a `Commit`, which has its events only if there is a new one."""
+        known = self.history
+        is_short = history is not None and known is not None and history.totals == known.totals
+        self.history = replace(history, events=known.events) if history and known and is_short else history
+
     def restore(self, state: dict[str, Any], sample_order: dict[str, int]) -> tuple[int, dict[str, float]]:
-        """Fill the whole state from the newest checkpoint, if there is one, and return its step and metrics."""
+        """Fill the whole state and `history` from the newest checkpoint, if any, and return its step and metrics."""
+        self.history = None if self._config.policy.guard is None else GuardState()
         if not self._root:
             return 0, {}
         await_orphans(self._client, self._storage(), self._timeout, warns=self._is_first)
@@ -78,12 +94,49 @@ class CheckpointClient:
             except errors.CorruptError as error:
                 message = f"the job has nothing to resume from, so give it a new root: {error}"
                 raise errors.StateError(message) from error
-            self.start = engine.lineage.start
+            self.start, self.history = engine.lineage.start, self.history and from_lineage(engine.lineage)
         # A replica's engine stays open, since it knows which snapshots its own will replace.
         if self._group is None:
             self.close()
         self.warn_if_order_changed(report.step, report.metrics, sample_order)
         return report.step, dict(report.metrics)
+
+    def stored_steps(self) -> list[int]:
+        """The steps of the checkpoints that the job could roll back to."""
+        return supervise(lambda: _steps_in(read_run(self._storage())), self._timeout) if self._root else []
+
+    def may_need_step_zero(self, stored: list[int]) -> bool:
+        """Whether none of the `stored` steps is old enough to roll back to, in a run that the guard has seen begin."""
+        if not stored:
+            return True
+        if 0 in stored or 0 not in states_to_hold(GuardState(), max(stored), [0, *stored]):
+            return False
+        with suppress(errors.WaypostError):
+            return bool(
+                supervise(lambda: locate(self._storage(), min(stored))[1].manifest, self._timeout).lineage.guard
+            )
+        return False
+
+    def abandon_after(self, step: int, term: int, plan: GuardRollback | None = None) -> int | None:
+        """Record a rollback in the root, and return the step that it now resumes from. That then follows `plan`."""
+
+        def abandon() -> int | None:
+            is_single = self._options.get("single_writer", False)
+            storage = open_storage(self._root, self._options.get("storage_options"), single_writer=is_single)
+            writer = EpochWriter(storage, FencingToken(self._config.job, term))
+            sound = [found for found in writer.found.finite if not found.damaged and (found.step or 0) <= step]
+            if not sound:
+                # A parent before every attempt abandons them all, and unlike a fresh start leaves them to retention.
+                writer.branch(1, None if writer.history.series else Identity(writer.run, 0, 0))
+                return None
+            manifest = read_manifest(storage, sound[-1].path, sound[-1].manifest).manifest
+            lineage = writer.history.lineage_of(manifest)
+            writer.branch(
+                1, manifest.identity, lineage=into_lineage(lineage, after_restore(from_lineage(lineage), plan))
+            )
+            return manifest.step
+
+        return supervise(abandon, self._timeout)
 
     def newest(self, damaged: Sequence[str]) -> tuple[str, Manifest] | None:
         """The URL and manifest of the newest finite checkpoint that is not `damaged`. None if the run has none."""
@@ -138,7 +191,7 @@ class CheckpointClient:
     def save(self, step: int, metrics: dict[str, float], lineage: Iterable[Any] = (), *, reports: bool = True) -> None:
         """Save in the background. Of the ranks that save together, one `reports` the outcome to the controller."""
         assert self._engine is not None
-        self._engine.set_lineage(lineage)
+        self._set_lineage(self._engine, step, lineage)
         handle = self._engine.save(step, metrics=metrics)
         if reports and self._is_first:
             self._last_step = step
@@ -146,6 +199,7 @@ class CheckpointClient:
 
     def snapshot(self, step: int, metrics: dict[str, float], *, block: bool) -> SaveHandle:
         assert self._engine is not None
+        self._set_lineage(self._engine, step)
         return self._engine.snapshot(step, metrics=metrics, block=block)
 
     def save_now(
@@ -166,8 +220,9 @@ class CheckpointClient:
         with writer._new_engine(state, group) as engine:
             writer._engine = engine
             writer.begin_writing(term, parent_step)
-            engine.set_lineage(lineage)
+            self._set_lineage(engine, step, lineage)
             engine.save(step, metrics=metrics).wait()
+            engine.hand_over(keeps_snapshots=True)  # the run goes on, and may need what is held
 
     def detached(self) -> "CheckpointClient":
         """A copy for `save_now` that refers to no engine, state or process group."""
@@ -188,7 +243,7 @@ class CheckpointClient:
     def close(self, run: _Run = call, *, is_saved: bool = False) -> None:
         """Wait until the pending saves have ended, and the controller has been told how.
 
-        A replica's snapshots stay in memory, unless the root has the job's last step, which `is_saved` says.
+        Snapshots, and the checkpoints that the guard holds, stay unless `is_saved`: the root has the job's last step.
         """
         if (engine := self._engine) is None:
             return
@@ -196,10 +251,10 @@ class CheckpointClient:
 
         def close() -> None:
             with suppress(errors.WaypostError):  # each save reports its own error
-                if self._group is None:
-                    engine.close()
-                else:
-                    engine.hand_over(keeps_snapshots=not is_saved)
+                if is_saved and self._is_first:
+                    engine.release_held()
+            with suppress(errors.WaypostError):
+                engine.hand_over(keeps_snapshots=not is_saved)
             if reporter is not None:
                 reporter.join(_REPORT_SECONDS if run is call else None)
 
@@ -218,10 +273,19 @@ class CheckpointClient:
 
         return start_daemon("waypost-abort-saves", abort)
 
+    def _set_lineage(self, engine: Engine, step: int, events: Iterable[Any] = ()) -> None:
+        """Have the next save record the guard's state, and spare the checkpoints that a rollback may need."""
+        engine.set_lineage(events)
+        if self.history is not None:
+            engine.lineage = into_lineage(engine.lineage, self.history)
+            engine.hold = partial(states_to_hold, self.history, step)
+
     def _new_engine(self, state: dict[str, Any], group: Any) -> Engine:
         group, memory = group or self._group, self._group is not None
         options = CheckpointerOptions(group=group, local=group is None, memory=memory, signals=(), **self._options)
-        return Engine(self._root, state, options)
+        engine = Engine(self._root, state, options)
+        engine.hold_nothing_in_memory()  # a rollback takes the workers' own copies
+        return engine
 
     def _storage(self, url: str = "") -> Storage:
         return open_storage(url or self._root, self._options.get("storage_options"))
@@ -256,6 +320,10 @@ class CheckpointClient:
             self._client.send(Saved(step, saved.durable_seconds, facts=facts_of(saved)))
         except errors.WaypostError as error:
             self.report_failure(step, error)
+
+
+def _steps_in(run: RunListing) -> list[int]:
+    return sorted({found.step or 0 for found in run.finite if not found.damaged})
 
 
 @contextmanager

@@ -89,6 +89,7 @@ class ControllerClient:
         # The sharded replica that this worker is in, if any, and the newest that the controller has ended.
         self.replica = self.disbanded = 0
         self.generation = 0  # the last one that this worker was ordered into
+        self.line = 0  # of its state; see `protocol.rollbacks`
         # How far the loop has come, and what the controller has been told of that. See `tell_place`.
         self.place = self._told_place = 0, 0, 0
         self.gather_replies: deque[gathers.Reply] = deque()

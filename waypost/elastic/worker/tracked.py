@@ -19,7 +19,15 @@ from xxhash import xxh3_128
 from waypost.checkpoint.device import checksums
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, ValueKinds, can_be_non_finite, scan
+from waypost.checkpoint.state.scanning import (
+    INFINITE,
+    NON_FINITE,
+    NOTHING,
+    ValueKinds,
+    can_be_non_finite,
+    is_always_finite,
+    scan,
+)
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat import modules
@@ -127,26 +135,30 @@ def digest_of(tracked: TrackedState) -> str:
 
 
 class DivergenceCheck:
-    """Finds NaN and infinity in weights. Create it before training, so that what was never finite does not count."""
+    """Finds NaN and infinity in weights and optimizer state. Create it before training, to know what is intended."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
         self._intended = self._non_finite()
 
     def diverged(self) -> list[str]:
-        """The names of the parameters and buffers that hold a NaN or infinity which they did not hold at first."""
-        # A tensor that has been added since may be a mask too, but NaN is never meant there.
-        return [name for name, holds in self._non_finite().items() if holds & ~self._intended.get(name, INFINITE)]
+        """The names of the tensors that hold a NaN or infinity which they did not hold at first."""
+        return [name for name, holds in self._non_finite().items() if holds & ~self._allowed(name)]
+
+    def _allowed(self, name: str) -> ValueKinds:
+        # A tensor that has been added since may be a mask or a running minimum, but NaN is never meant there.
+        return self._intended.get(name, NOTHING if is_always_finite(name) else INFINITE)
 
     def _non_finite(self) -> dict[str, ValueKinds]:
         found = {}
         for leaf in StateWalk(self._state, Placer()).leaves:
             is_trained = getattr(leaf.live, "requires_grad", False)
-            if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained) and not leaf.packed:
+            counts = leaf.in_module or is_trained or leaf.scope.parameter is not None
+            if (tensor := leaf.tensor) is not None and counts and not leaf.packed:
                 with torch.no_grad():
                     holds = scan(local_of(tensor)) if can_be_non_finite(tensor) else NOTHING
                 # A buffer of zeros and -inf is a mask that the model has filled in, and no accident.
-                is_mask = holds == ValueKinds.NEGATIVE_INF | ValueKinds.ZERO and not is_trained
+                is_mask = holds == ValueKinds.NEGATIVE_INF | ValueKinds.ZERO and leaf.in_module and not is_trained
                 found[name_of(leaf.path)] = NOTHING if is_mask else holds & NON_FINITE
         return found
 

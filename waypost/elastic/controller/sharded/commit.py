@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from waypost.elastic.controller.commit import StepCommitter
+from waypost.elastic.controller.copies import LoopCommitter
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.sharded.replicas import ReplicaSet, Snapshot
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.protocol.messages import Commit, Vote
 
 
-class ShardedCommitter(StepCommitter):
+class ShardedCommitter(LoopCommitter):
     def __init__(self, components: Components, replicas: ReplicaSet) -> None:
         super().__init__(components)
         self._replicas = replicas
@@ -42,7 +42,9 @@ class ShardedCommitter(StepCommitter):
         writer, is_alone = generation.members[0], len(generation.members) == size
         # A lone replica has no other to be healed from, so without a snapshot each step would be at risk.
         snapshot = state.policy.saves and every is not None and (is_alone or state.step % every == 0)
-        if snapshot:
+        if snapshot := snapshot and not self.rollbacks.is_due:
             self._expect_snapshot(writer)
         speeds = {rank // size: speed for rank, speed in decision.speeds.items()}
-        return replace(decision, speeds=speeds, snapshot=snapshot, term=self._saves.term)
+        return replace(
+            super()._completed(decision, generation, votes), speeds=speeds, snapshot=snapshot, term=self._saves.term
+        )

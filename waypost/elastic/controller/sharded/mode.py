@@ -16,6 +16,7 @@ from waypost.elastic.controller.sharded.risks import Risks
 from waypost.elastic.controller.state import Replica, Worker, WorkerState
 from waypost.elastic.controller.watchdog import Diagnosis
 from waypost.elastic.protocol import messages
+from waypost.elastic.protocol.rollbacks import Origin
 
 # A job that only waits for a replica's set-up saves after this long. A save at once would slow down that set-up.
 _UNSAVED_SECONDS = 5.0
@@ -26,10 +27,9 @@ class ShardedMode(DataParallelMode):
     _committer: ShardedCommitter
 
     def __init__(self, components: Components, pool: ReplicaPool) -> None:
-        super().__init__(components)
+        super().__init__(components, ShardedCommitter(components, pool.replicas))
         self._replica_pool, self._replicas = pool, pool.replicas
-        self._committer, self._rescue = ShardedCommitter(components, pool.replicas), Rescue(components, pool.replicas)
-        self._risks = Risks(self._state)
+        self._rescue, self._risks = Rescue(components, pool.replicas), Risks(self._state)
         # What the restoring replica has answered so far: each worker's step, and its first rank's report.
         self._restored: dict[Worker, int | None] = {}
         self._report = messages.Restored(0, 0)
@@ -42,7 +42,7 @@ class ShardedMode(DataParallelMode):
         replica = worker.replica
         if not ready.replica or replica is None:
             self._on_loose(worker, ready)
-        elif worker.state is WorkerState.RESTORING:
+        elif worker.state is WorkerState.RESTORING and not self._rewinder.awaits(worker):
             self._on_restore_answered(worker, replica, ready)
         else:
             super().on_ready(worker, ready)
@@ -54,6 +54,8 @@ class ShardedMode(DataParallelMode):
             self._report = message
         elif isinstance(message, messages.Note):
             self._risks.on_snapshot(worker, message.fields)
+            if not message.fields["healthy"] and self._rollbacks.is_on:
+                self._rewinder.suspect(f"the snapshot of step {message.fields['step']} holds NaN or infinity")
         elif worker.replica is not None:
             super().on_message(worker, message)
 
@@ -72,6 +74,7 @@ class ShardedMode(DataParallelMode):
             self._break(worker.replica, f"{worker} failed", is_setback=bool(worker.evict_reason))
 
     def on_lost(self, worker: Worker) -> None:
+        super().on_lost(worker)
         self._released.pop(worker, None)
         if (replica := worker.replica) is None:
             return
@@ -106,7 +109,7 @@ class ShardedMode(DataParallelMode):
 
     def advance(self) -> None:
         state, ready = self._state, self._replicas.ready()
-        if state.failure is None and self._is_finishing(ready):
+        if self._is_rolling_back(workers_of(ready)) or (state.failure is None and self._is_finishing(ready)):
             return
         chosen = self._pool.choose()
         if not self._is_short():
@@ -127,6 +130,7 @@ class ShardedMode(DataParallelMode):
 
     def _on_loose(self, worker: Worker, ready: messages.Ready) -> None:
         state, replica = self._state, worker.replica
+        self._rewinder.forget(worker)
         if replica is not None and replica.purpose == messages.SAVE_ONLY and not ready.fault:
             self._replicas.dismiss(worker, replica)
         elif replica is not None:
@@ -137,7 +141,7 @@ class ShardedMode(DataParallelMode):
             state.log_cut_short(worker)
         self._released.pop(worker, None)
         worker.holds = worker.holds if worker.holds == ready.holds else None
-        worker.done, worker.unsaved = False, ready.unsaved
+        worker.done, worker.has_left, worker.unsaved = False, False, ready.unsaved
 
     def _break(self, replica: Replica, why: str, is_setback: bool) -> None:
         state = self._state
@@ -152,23 +156,31 @@ class ShardedMode(DataParallelMode):
     def _on_restore_answered(self, worker: Worker, replica: Replica, ready: messages.Ready) -> None:
         """Once every rank has restored, their step is the job's. Until then the replica may still break."""
         state, report = self._state, self._report
-        self._restored[worker], worker.done = ready.holds, ready.done
+        self._restored[worker], worker.done, worker.has_left = ready.holds, ready.done, ready.has_left
         if len(self._restored) < len(replica.workers):
             return
         (step, *others), durable = set(self._restored.values()), state.durable
         if others or step is None:
             state.end(error="the ranks of a replica have restored different steps; all nodes must share checkpoint=")
             return
-        self._on_restored(replica.workers[0], step, level=report.level, bytes_by_level=report.bytes_by_level)
+        self._on_restored(replica.workers[0], ready, level=report.level, bytes_by_level=report.bytes_by_level)
         if step and not report.saved:
             state.durable = next((known for known in (report.root_step, durable) if known and known < step), None)
-        for other in state.workers.values():
-            other.unsaved = None
         for partner in replica.workers:
             partner.holds = step
         self._replicas.snapshot = Snapshot(step, {partner.node for partner in replica.workers})
         self._rescue.on_restored()
         self._risks.on_restored(replica, report)
+
+    def _order_restore(self, workers: list[Worker]) -> None:
+        self._restored, self._report = {}, messages.Restored(0, 0)
+        super()._order_restore(workers)
+
+    def _go_on_from(self, worker: Worker, ready: messages.Ready, origin: Origin, is_from_root: bool) -> None:
+        super()._go_on_from(worker, ready, origin, is_from_root)
+        if not is_from_root and worker.replica is not None:  # the rollback has abandoned the snapshots
+            self._replicas.snapshot = Snapshot(0, set())
+            self._risks.on_restored(worker.replica, messages.Restored(0, 0))
 
     def _is_short(self) -> bool:
         """Whether the job could not train even if all its workers were in replicas and had the state."""
@@ -194,7 +206,6 @@ class ShardedMode(DataParallelMode):
             and not is_saving
             and (can_train or self._has_steps_to_save())
         ):
-            self._restored, self._report = {}, messages.Restored(0, 0)
             self._order_restore(restorer.workers)
         elif self._is_short():
             may_save = rescue.is_under_way or not (rescue.is_lost or rescue.is_hopeless)
@@ -240,7 +251,7 @@ class ShardedMode(DataParallelMode):
         compare = bool(state.policy.compare_every) and any(1 < count < len(members) for count in holders.values())
         is_alone = purpose == messages.TRAIN and len(members) == 1
         term = self._committer.protect_lone(workers[0]) if is_alone else 0
-        self._rendezvous.form(workers, purpose, compare=compare, replica_size=size, snapshot_term=term)
+        self._form_of(workers, purpose, compare=compare, replica_size=size, snapshot_term=term)
 
     def _is_finishing(self, ready: list[Replica]) -> bool:
         """Once workers have left the loop: save the last step, release their replicas, and end when those return."""

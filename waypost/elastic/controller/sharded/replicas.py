@@ -65,6 +65,7 @@ class ReplicaSet:
         indices = {node: index for index, node in enumerate(nodes)}
         for rank, worker in enumerate(workers):
             if purpose == TRAIN:
+                worker.copies = worker.copies if worker.shard == rank else set()
                 worker.holds, worker.shard = worker.holds if worker.shard == rank else None, rank
             worker.replica, worker.attempt, node = replica, attempt, worker.node
             state.set_state(worker, WorkerState.ASSEMBLING)

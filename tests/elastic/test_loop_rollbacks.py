@@ -1,0 +1,161 @@
+"""The guard rolls a loop back in place, and the run then equals a plain loop that leaves the same steps out."""
+
+import os
+import signal
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+
+import waypost
+from tests.elastic.rollbacks import (
+    after,
+    assert_left_out,
+    both,
+    plain,
+    poisoned,
+    rollbacks_of,
+    spoil_moment,
+    spoil_weight,
+    trainer,
+)
+from tests.elastic.training import events_of, is_first
+from waypost import elastic
+from waypost.recovery.guard import from_lineage
+from waypost.universal_format.run_listing import locate, read_run
+from waypost.universal_format.storage import open_storage
+
+NOT_FINITE = "non-finite state"
+LAYOUTS = {"plain": (None, {"workers": 2}), "sharded": (fully_shard, {"workers": 4, "replica_size": 2})}
+
+
+def history_in(root):
+    return from_lineage(locate(open_storage(root))[1].manifest.lineage)
+
+
+def steps_in(root):
+    return [found.step for found in read_run(open_storage(root)).current]
+
+
+@pytest.mark.parametrize(
+    ("layout", "save_every", "loads", "to"),
+    [("plain", None, True, 0), ("plain", 2, False, 4), ("sharded", 1000, False, 0), ("sharded", 2, True, 4)],
+)
+def test_weights_that_turn_to_nan_are_rolled_back_past_the_step_that_did_it(
+    forked, tmp_path, layout, save_every, loads, to
+):
+    shard, options = LAYOUTS[layout]
+    saving = {"checkpoint": tmp_path / "root", "save_every": save_every} if save_every else {}
+    result = elastic.run(trainer(10, after(4, spoil_weight), loads=loads, shard=shard), **options, **saving)
+    assert rollbacks_of(result) == [(to, NOT_FINITE, [4, 5])]
+    assert_left_out(result, 10, [4])
+    assert len(events_of(result, "worker started")) == options["workers"]
+    assert not events_of(result, "worker at fault") and not events_of(result, "replica broken")
+    if save_every:
+        history = history_in(tmp_path / "root")
+        assert [(found.start, found.stop) for found in history.left_out] == [(4, 5)] and len(history.losses) == 9
+
+
+@pytest.mark.parametrize(("layout", "save_every"), [("plain", None), ("plain", 3), ("sharded", None)])
+def test_an_infinite_second_moment_is_traced_to_its_step(forked, tmp_path, layout, save_every):
+    shard, options = LAYOUTS[layout]
+    saving = {"checkpoint": tmp_path / "root", "save_every": save_every} if save_every else {}
+    result = elastic.run(trainer(9, after(4, spoil_moment), shard=shard), **options, **saving)
+    assert [left_out for _, _, left_out in rollbacks_of(result)] == [None, [4, 5]]
+    assert_left_out(result, 9, [4])
+
+
+@pytest.mark.parametrize(
+    ("layout", "spoil", "at"), [("plain", spoil_weight, 3), ("plain", spoil_moment, 7), ("sharded", spoil_moment, 7)]
+)
+def test_a_replica_that_alone_is_not_finite_is_healed(forked, tmp_path, layout, spoil, at):
+    def spoil_writer(job):
+        if job.rank == 0 and is_first(tmp_path, "spoil"):
+            job.log("spoilt")
+            spoil(job)
+
+    (shard, options), root = LAYOUTS[layout], tmp_path / "root"
+    result = elastic.run(trainer(8, after(at, spoil_writer), shard=shard), **options, checkpoint=root, save_every=2)
+    assert [e["worker"] for e in events_of(result, "worker at fault")] == [events_of(result, "user")[0]["worker"]]
+    assert not events_of(result, "rolled back") and read_run(open_storage(root)).choose().step == 8
+    assert_left_out(result, 8, [])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_last_steps_may_be_left_out(forked, tmp_path, layout):
+    shard, options = LAYOUTS[layout]
+    train = trainer(9, poisoned(range(4, 9)), shard=shard, loads=True)
+    result = elastic.run(train, **options, checkpoint=tmp_path / "root", save_every=2)
+    assert rollbacks_of(result) == [(4, "bad steps", [4, 9])]
+    assert_left_out(result, 9, range(4, 9))
+    assert steps_in(tmp_path / "root") == [2, 4, 9]
+
+
+def test_a_loop_that_is_left_by_break_on_a_bad_state_goes_on_in_new_workers(forked):
+    disturb = both(after(4, spoil_moment), lambda job, step, moment: moment == "applied" and step.number >= 6)
+    assert_left_out(elastic.run(trainer(99, disturb), workers=2), 7, [4])
+
+
+def test_a_diverged_loss_goes_back_to_a_checkpoint_that_keep_would_have_deleted(forked, tmp_path):
+    def blow_up(job):
+        job.state["model"][2].bias.detach().add_(1000)
+
+    options = {"checkpoint": tmp_path / "root", "save_every": 5, "checkpoint_options": {"keep": 1}}
+    result = elastic.run(trainer(60, after(22, blow_up)), **options)
+    ((to, cause, left_out),) = rollbacks_of(result)
+    assert (cause, left_out[0]) == ("diverged", 22) and to > 0
+    assert_left_out(result, 60, range(*left_out))
+    assert steps_in(tmp_path / "root") == [60]
+
+
+def test_a_job_that_no_rollback_cures_stops_with_its_last_good_step_saved(forked, tmp_path):
+    root = tmp_path / "root"
+    options = {"checkpoint": root, "save_every": 1000, "guard": waypost.Guard(max_rollbacks=1)}
+    with pytest.raises(waypost.JobError, match=r"diverged at step 11: .*after 1 rollback.*step 11 is saved"):
+        elastic.run(trainer(99, poisoned(range(6, 99))), **options)
+    saved = {name: tensor.numpy() for name, tensor in waypost.load(root)["model"].items()}
+    torch.testing.assert_close(saved, plain(range(6)), atol=2e-5, rtol=0)
+    assert history_in(root).place.rollbacks == 1
+    assert_left_out(elastic.run(trainer(14), **options), 14, range(6, 11))
+
+
+def test_with_no_room_for_a_copy_and_no_root_the_job_stops(forked):
+    def train(job):
+        from waypost.elastic.data_parallel import copies
+
+        copies.headroom = lambda: (100, "the machine's memory")
+        trainer(9, after(4, spoil_weight))(job)
+
+    with pytest.raises(waypost.JobError, match=r"diverged at step 4: .*no earlier state") as caught:
+        elastic.run(train)
+    assert len(events_of(caught.value, "no room for a copy")) == 1
+
+
+@pytest.mark.parametrize(("layout", "call"), [("plain", "_survey"), ("plain", "_restore"), ("sharded", "_restore")])
+def test_a_worker_may_be_lost_in_a_rollback(forked, tmp_path, layout, call):
+    def doom(job):
+        if job.rank == 0 and is_first(tmp_path, "kill"):
+            setattr(job._context.loop, call, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+    shard, options = LAYOUTS[layout]
+    result = elastic.run(trainer(8, both(after(2, doom), after(4, spoil_weight)), shard=shard), **options)
+    assert len(events_of(result, "worker lost")) == 1 and len(rollbacks_of(result)) == 1
+    assert_left_out(result, 8, [4])
+
+
+def test_a_run_whose_first_checkpoint_is_in_the_trouble_resumes_as_if_it_had_not_stopped(forked, tmp_path):
+    options = {"checkpoint": tmp_path / "root", "save_every": 1000}
+    elastic.run(trainer(7, poisoned(range(4, 9))), **options)
+    result = elastic.run(trainer(12, poisoned(range(4, 9))), **options)
+    assert rollbacks_of(result) == [(0, "bad steps", [4, 9])]
+    assert_left_out(result, 12, range(4, 9))
+    assert 7 not in steps_in(tmp_path / "root")
+
+
+def test_resume_step_is_not_carried_out_again_after_a_rollback(forked, tmp_path):
+    options = {"checkpoint": tmp_path / "root", "save_every": 2}
+    elastic.run(trainer(6), **options)
+    assert_left_out(elastic.run(trainer(8, after(4, spoil_weight)), resume_step=2, **options), 8, [4])
+    result = elastic.run(trainer(9), resume_step=2, **options)
+    assert [event["step"] for event in events_of(result, "step")] == [8]
+    assert_left_out(result, 9, [4])
