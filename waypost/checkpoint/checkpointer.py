@@ -1,22 +1,32 @@
 """The public `Checkpointer`. The work is done by its `engine.Engine`."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import Any, Self
 
 from waypost.checkpoint.engine import Engine
+from waypost.checkpoint.guarding import StepGuard
+from waypost.checkpoint.guarding.loop import StepLoop, Steps, checked_count
+from waypost.checkpoint.guarding.verdict import LoneChecks
 from waypost.checkpoint.options import DEFAULT_FOLDER, CheckpointerOptions, ReplicaCheck
 from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
+from waypost.errors import UsageError
+from waypost.recovery.guard import Guard, checked_guard
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 from waypost.runtime.signals import DEFAULT_SIGNALS
 from waypost.universal_format.storage import Url
+
+_log = logging.getLogger("waypost")
 
 
 class Checkpointer:
     """Saves `state` to the root at `url` in the background, and restores it on any layout.
 
-    Making one, `restore`, `claim`, `save`, `snapshot`, `should_stop` and closing are collective: every rank of the
-    group makes the same calls in the same order, and a failed call raises the same error on all.
+    Making one, `steps`, `check`, `restore`, `claim`, `save`, `snapshot`, `should_stop` and closing are collective:
+    every rank of the group makes the same calls in the same order, and a failed call raises the same error on all.
 
     Args:
         url: The run's root: a path, or an fsspec URL as a `str`.
@@ -53,11 +63,8 @@ class Checkpointer:
 
     Example:
         with waypost.Checkpointer("runs/a", {"model": model, "optimizer": optimizer}, keep=3) as ckpt:
-            for step in range(ckpt.restore().step + 1, 1001):
+            for step in ckpt.steps(1000, save_every=100):
                 train_one_step()
-                ckpt.save(step) if step % 100 == 0 else ckpt.snapshot(step)
-                if ckpt.should_stop():
-                    break
     """
 
     def __init__(
@@ -93,6 +100,8 @@ class Checkpointer:
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "url", "state")}
         self._engine = Engine(url, state, CheckpointerOptions(**options))
+        self._loop: StepLoop | None = None
+        self._lone_checks: LoneChecks | None = None
 
     @property
     def state(self) -> Mapping[Any, Any]:
@@ -123,6 +132,61 @@ class Checkpointer:
         """Once the ranks have saved for a preemption: why, at which step, and where that is kept so far."""
         return self._engine.preemption
 
+    def steps(self, total: int, *, save_every: int | None = None, guard: Guard | bool = True) -> Steps:
+        """Restore, unless the program already has, and count the steps that are left to train, from 0.
+
+        A snapshot follows each step, and a save every `save_every` steps and the last. After a preemption the loop ends
+        early, and `preemption` says so. If the training goes bad it rolls back, so the numbers can go back and jump.
+
+        Args:
+            total: How many steps the whole run has.
+            save_every: By default only the end is saved to the root, and what `mtbf` asks for.
+            guard: A `Guard` with other options, or False for no checks and no rollbacks.
+
+        Returns:
+            An iterator over the steps' numbers.
+
+        Raises:
+            DivergenceError: From the iterator, if rolling back has not helped. The last good state is saved.
+            WaypostError: What `restore`, `save` and `snapshot` raise.
+        """
+        engine, options = self._engine, checked_guard(guard)
+        total = checked_count("total", total, 0)
+        save_every = None if save_every is None else checked_count("save_every", save_every, 1)
+        if options is not None and options.audit_every is not None:
+            raise UsageError("audit_every is for an elastic job, where one worker can do another's microbatch")
+        engine.check_open()
+        start = None if self._loop is None else self._loop.unsaved_step
+        if start is None:
+            start = self.restore().step if engine.step is None else engine.step
+        if self._loop is not None:
+            self._loop.close()
+        self._loop = StepLoop(engine, total, save_every)
+        step_guard = None if options is None else StepGuard(engine, options, around_copy=self._calling_hooks)
+        return self._loop.steps(self, start, step_guard)
+
+    def check(self, *, loss: Any = None, grad_norm: Any = None) -> bool:
+        """Ask, after the backward pass, whether the optimizer may step. All ranks get the same answer.
+
+        After a no, the buffers are as before the step. It may be called for each microbatch, and a no then stands for
+        the rest of the step. Outside `steps` it judges only whether the numbers are finite, and nothing rolls back.
+
+        Args:
+            loss: This rank's loss, as a tensor, a number or a list of them. None on a rank that has none.
+            grad_norm: What `clip_grad_norm_` returned. By default the gradients of the state's optimizers are measured.
+
+        Returns:
+            False if the step is to be skipped. True for an overflow that a GradScaler in the state will skip itself.
+
+        Raises:
+            DeadlineError: Another rank has not called it within `timeout`.
+        """
+        self._engine.check_open()
+        if self._loop is not None and self._loop.is_running:
+            return self._loop.check(loss, grad_norm)
+        self._lone_checks = self._lone_checks or LoneChecks(self._engine)
+        return self._lone_checks.check(loss, grad_norm)
+
     def restore(
         self,
         *,
@@ -149,6 +213,9 @@ class Checkpointer:
             NotFoundError: There is no checkpoint of `step`, or `url` holds checkpoints but is no run's root.
             CorruptError: The run has checkpoints, and none is whole.
         """
+        self._lone_checks = None
+        if self._loop is not None:
+            self._loop.note_restore()
         return self._engine.restore(step=step, strict=strict, skip=skip, cast=cast, generators=generators)
 
     def claim(self, *, fresh: bool = False) -> None:
@@ -179,6 +246,7 @@ class Checkpointer:
             StateError: The state holds something that cannot be stored.
             WaypostError: Earlier saves have failed for good. This one has still started.
         """
+        self._before_checkpoint(step, is_save=True)
         return self._engine.save(step, metrics=metrics, pin=pin)
 
     def snapshot(
@@ -200,6 +268,7 @@ class Checkpointer:
             UsageError: The Checkpointer was made with `memory=False`.
             WaypostError: As for `save`.
         """
+        self._before_checkpoint(step, is_save=False)
         return self._engine.snapshot(step, metrics=metrics, block=block)
 
     def record_recovery(self, **facts: Any) -> None:
@@ -222,6 +291,7 @@ class Checkpointer:
         Returns:
             Whether all ranks have begun their save for a preemption.
         """
+        self._before_checkpoint(step, is_save=False)
         return self._engine.should_stop(step)
 
     def preempt(self) -> None:
@@ -246,6 +316,7 @@ class Checkpointer:
         Raises:
             WaypostError: The run's newest state could not be saved.
         """
+        self._end_loop(is_clean=sys.exception() is None)
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -255,7 +326,25 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._end_loop(is_clean=error is None)
         self._engine.__exit__(kind, error, traceback)
+
+    def _calling_hooks(self) -> AbstractContextManager[Any]:
+        """What a subclass does around each save, for those that the guard makes without `save`."""
+        return nullcontext()
+
+    def _before_checkpoint(self, step: int | None, *, is_save: bool) -> None:
+        if self._loop is not None:
+            self._loop.before_save(step, is_save=is_save)
+
+    def _end_loop(self, *, is_clean: bool) -> None:
+        loop, self._loop, self._lone_checks = self._loop, None, None
+        if loop is None:
+            return
+        if is_clean and self._engine.rank == 0 and (step := loop.unsaved_step) is not None:
+            message = "the loop was left in step %d, so its update is not saved; call save(step + 1) before break"
+            _log.warning(message, step - 1)
+        loop.close()
 
 
 def engine_of(checkpointer: Checkpointer) -> Engine:

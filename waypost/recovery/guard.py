@@ -26,6 +26,8 @@ GROSS = 100.0
 # The loss's level is the mean of this many steps, and it has diverged once it has been too high for as many.
 PATIENCE = 16
 MAX_EVENTS = 256
+# A GradScaler whose scale has fallen below this cannot blame gradients that are not finite on its scale.
+LEAST_SCALE = 2.0**-14
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -412,6 +412,11 @@ class Engine:
         """Collective. If `check` raises on any rank, all raise."""
         self._adapter_rounds.run(doing, check)
 
+    def gather(self, doing: str, value: T) -> list[T]:
+        """Collective. Every rank's `value`, which must be small and made of JSON's types."""
+        values: list[T] = self._adapter_rounds.run(doing, lambda: value, list, (Any, Any))
+        return values
+
     def decide_on_rank_zero(self, doing: str, decide: Callable[[], T]) -> T:
         """Collective. Rank 0 runs `decide` under the storage deadline, and all ranks get its result or its error."""
         rounds = self._adapter_rounds

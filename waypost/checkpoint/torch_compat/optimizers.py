@@ -98,6 +98,23 @@ def is_mid_step(scaler: Any) -> bool:
     return bool(scaler._per_optimizer_states)
 
 
+def has_unscaled(scaler: Any) -> bool:
+    """Whether a GradScaler has unscaled the gradients of any optimizer since its last `update()`."""
+    return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())
+
+
+def allow_update(scaler: Any) -> None:
+    """Let `update()` pass although the scaler has not stepped, by a finding of no overflow for no optimizer."""
+    nothing = scaler.scale(torch.zeros((), device=device_type_of(scaler)))
+    scaler._per_optimizer_states[id(scaler)]["found_inf_per_device"] = {nothing.device: nothing}
+
+
+def forget_step(scaler: Any) -> None:
+    """Make a GradScaler ready for the next step, as `update()` does, and leave its scale alone."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
 def device_type_of(scaler: Any) -> str:
     device_type: str = scaler._device
     return device_type

@@ -20,9 +20,7 @@ from waypost.elastic.worker.reduction import signature_of
 from waypost.elastic.worker.step import AFTER, Step, StepAttempt
 from waypost.elastic.worker.tracked import BufferCopy, TrackedState
 from waypost.errors import UsageError
-
-# A GradScaler whose scale has fallen below this cannot blame gradients that are not finite on its scale.
-_LEAST_SCALE = 2.0**-14
+from waypost.recovery.guard import LEAST_SCALE
 
 
 class ReplicaState:
@@ -290,7 +288,7 @@ class DataParallelStep(Step):
             own_norm,
             summed_norm,
             divisor=divisor * (scale or 1),
-            may_overflow=scale is not None and scale > _LEAST_SCALE,
+            may_overflow=scale is not None and scale > LEAST_SCALE,
             is_ordered=self._loop.deterministic,
             samples=self._samples() if self._attempt.retry and not self._group.rank else "",
         )
