@@ -33,6 +33,8 @@ class ObservedEngine(Protocol):
     size: int
     # The step of the root's newest finite checkpoint, as of the last restore.
     root_step: int | None
+    # Whether the restore that is under way is the guard's.
+    is_rolling_back: bool
 
     def wait(self) -> None: ...
 
@@ -56,6 +58,9 @@ class Observer:
     def boundary(self, engine: ObservedEngine, step: object) -> bool:
         """Called between steps. True asks for a pause: all ranks then save at this boundary or a later one."""
         return False
+
+    def guarded(self, engine: ObservedEngine, event: str, fields: dict[str, Any]) -> None:
+        """Called on rank 0 once the guard has skipped a step or rolled back, with the event for a job's log."""
 
     def paused(self, save: SaveHandle) -> None:
         """Called once the save for a pause has started."""

@@ -93,6 +93,7 @@ def contents(url: str, options: ReadOptions, match: str | None, rank: int | None
             values.append({**common, "value": view.values[name]})
     if match is not None and not tensors and not values:
         raise NotFoundError(f"no name in {reader.url} matches {match!r}; a pattern must match the whole name")
+    lineage = run.history.lineage_of(manifest) if run else manifest.lineage
     is_zarr = ZARR_FEATURE in manifest.features
     return {
         "url": reader.url,
@@ -107,8 +108,8 @@ def contents(url: str, options: ReadOptions, match: str | None, rank: int | None
         "metrics": manifest.metrics,
         "non_finite": manifest.non_finite,
         "producer": manifest.producer,
-        "lineage": to_builtins({"parent": manifest.lineage.parent, "events": manifest.lineage.events}),
-        "bad_steps": _bad_steps(manifest.lineage),
+        "lineage": to_builtins({"parent": manifest.lineage.parent, "events": lineage.events}),
+        "bad_steps": _bad_steps(lineage),
         "tensors": tensors,
         "values": values,
         "notes": foreign.contents.notes if foreign else [],

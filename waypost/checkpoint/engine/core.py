@@ -388,6 +388,10 @@ class Engine:
         for observer in self._observers:
             observer.restored(self, report or RestoreReport(found=True, level=ROOT))
 
+    def note_guarded(self, event: str, **fields: Any) -> None:
+        for observer in self._observers if self.rank == 0 else ():
+            observer.guarded(self, event, fields)
+
     def peek(self, key: str, item: str) -> tuple[Manifest, Any] | None:
         """Collective. The manifest of what `restore` would take, and its `state[key].get(item)`. None for a new run."""
         self.drain()

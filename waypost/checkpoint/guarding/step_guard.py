@@ -125,7 +125,8 @@ class StepGuard:
             verdict.undo()
             facts = {"samples": samples} if (samples := self._positions.samples()) else {}
             numbers = describe(reading.as_fields() | facts)
-            self._warn(f"step {step} is skipped, as {guard.judge(options, self.state, reading)}: {numbers}")
+            cause = guard.judge(options, self.state, reading)
+            self._report("step skipped", f"step {step} is skipped, as {cause}: {numbers}", step, cause, **facts)
         elif guard.is_skipped(options, guard.judge(options, self.state, reading)):
             reading = Reading()  # a spike in a step with fewer calls of `check` than usual, which has been applied
         if verdict.checks and not verdict.is_vetoed:
@@ -193,7 +194,9 @@ class StepGuard:
             else:
                 break
         self._searching_from, self._searching_until = plan.to, step if trouble is None else None
-        self._warn(plan.message + f". {some_of(skip)} cannot be rewound, and goes on with new data" * bool(skip))
+        message = plan.message + f". {some_of(skip)} cannot be rewound, and goes on with new data" * bool(skip)
+        left_out = {"left_out": [*plan.left_out]} if plan.left_out else {}
+        self._report("rolled back", message, step, plan.cause, to=plan.to, **left_out)
         if engine.options.memory:
             # The run's newest checkpoint must be of this state, in case it ends here.
             with self._around_copy():
@@ -288,6 +291,11 @@ class StepGuard:
         self.verdict.gradients.zero()
         for scaler in self.scalers or self.verdict.scalers:
             forget_step(scaler)
+
+    def _report(self, event: str, message: str, step: int, cause: str, **facts: Any) -> None:
+        """Warn, and in restart mode tell the job's event log too."""
+        self._warn(message)
+        self._engine.note_guarded(event, step=step, cause=cause, message=message, **facts)
 
     def _warn(self, message: str) -> None:
         if self._engine.rank == 0:

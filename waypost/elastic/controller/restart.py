@@ -40,6 +40,8 @@ class RestartMode(Mode):
             case messages.Restored(generation, step, level, by_level) if generation == state.generations:
                 state.log_about(worker, "restored", step=step, level=level, bytes_by_level=by_level)
                 if state.rank_of(worker) == 0:
+                    # Nothing is lost in a rollback, even if it goes to step 0.
+                    state.step = step if message.is_rollback else state.step
                     self._on_restored(step, message.saved, message.root_step)
             case messages.Note("snapshot", {"step": int(step), "levels": levels, "healthy": True}):
                 self._snapshot, self._takes_snapshots = step, True

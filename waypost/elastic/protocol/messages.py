@@ -161,6 +161,7 @@ class Restored(Message, frozen=True):
     bytes_by_level: dict[str, int] = {}
     saved: bool = False  # the root has this step too, whichever level it was read from
     root_step: int | None = None  # of the root's newest finite checkpoint
+    is_rollback: bool = False  # the guard in the program has gone back, and logs why
 
 
 class PreemptionNotice(Message, frozen=True):

@@ -40,8 +40,14 @@ class BadSteps:
             if entry.event == AT_FAULT and (number := entry.worker) is not None:
                 self.faults.update([number] if number in self.faults or len(self.faults) < _MAX_WORKERS else [])
 
-    def is_left_out(self, step: int) -> bool:
-        return self._unused.get(step, False)
+    def is_unused(self, step: int) -> bool:
+        return step in self._unused
+
+    def next_trained(self, step: int) -> int:
+        """The first step from `step` on that is not left out."""
+        while self._unused.get(step):
+            step += 1
+        return step
 
     def skip(self, step: int) -> None:
         self.take_back(step)

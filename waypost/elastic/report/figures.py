@@ -118,8 +118,8 @@ class Figures:
         if entry.event in self.failures:
             self._fail(entry)
         self.bad_steps.add(entry)
-        if entry.event in ("left the loop", "ended") and self.bad_steps.is_left_out(self.step):
-            self.step = max(self.step, entry.step)  # the job's last steps were left out
+        if entry.event in ("left the loop", "ended") and entry.step > self.step:
+            self.step = min(self.bad_steps.next_trained(self.step), entry.step)  # the last steps may be left out
         match entry.event:
             case "started":
                 self.job, self.mode = entry.job, entry.mode
@@ -214,6 +214,13 @@ class Figures:
 
     def _step(self, entry: Entry) -> None:
         clock, after = self.clock, entry.step + 1
+        if self.mode == RESTART:
+            # Its events only say how far the program has come, also past steps that it has skipped or left out.
+            if after > self.step + 1:
+                self.step = min(self.bad_steps.next_trained(self.step), after)
+            if after == self.step and self.bad_steps.is_unused(entry.step):
+                self._furthest = max(self._furthest, after)
+                return
         # A program in restart mode may report only every so many steps.
         count = max(after - self.step, 1) if self.mode == RESTART else 1
         if self._gap is not None:
@@ -247,7 +254,9 @@ class Figures:
 
     def _rolled_back(self, entry: Entry) -> None:
         if entry.cause:
-            gap = self._interrupt(RECOVERY)
+            # The guard may have found the trouble after the last step, and the restore is logged before this event.
+            gap = self._gap if self._gap and self._gap.use != START_UP else self._interrupt(RECOVERY)
+            gap.use, gap.step = RECOVERY, max(gap.step, entry.step)
             gap.cause = gap.cause if gap.failures else entry.message or entry.cause
         if entry.left_out:
             self.clock.move(self.bad_steps.leave_out(*entry.left_out) * self.step_seconds, TRAINING, BAD_STEPS)

@@ -136,7 +136,12 @@ class ProgramCall(InterruptibleCall):
         self.resumed = report.step or None
         self._enter(messages.FIRST_STEP)
         found = report.step, report.level, report.bytes_by_level, report.committed
-        self._client.send(messages.Restored(self.generation, *found, engine.root_step))
+        self._client.send(messages.Restored(self.generation, *found, engine.root_step, engine.is_rolling_back))
+
+    def guarded(self, engine: ObservedEngine, event: str, fields: dict[str, Any]) -> None:
+        if self._is_main(engine):
+            # The program has logged the warning itself, and rank 0 is no more to blame than the others.
+            self._client.send(messages.Note(event, fields | {"worker": None}))
 
     def boundary(self, engine: ObservedEngine, step: object) -> bool:
         self._check()

@@ -1,0 +1,105 @@
+"""What the commands show of real jobs with bad steps, against what was done to those."""
+
+import re
+from math import nan
+
+import pytest
+import torch
+
+import waypost
+from tests.cli.calling import invoke, report, rows
+from tests.elastic.report.pages import reported
+from tests.elastic.training import events_of, is_first, wait_until
+from waypost import elastic
+
+POISONED, STREAK, TOTAL = 6, range(12, 17), 22
+
+
+def loader_of():
+    """The last sample of each of the steps above is NaN."""
+    clean = waypost.DataLoader(range(200), global_batch=4, rank=0, world_size=1)
+    batches = list(clean)
+    samples = torch.arange(200.0).unsqueeze(1) / 200
+    samples[[int(batches[step][-1]) for step in (POISONED, *STREAK)]] = nan
+    return waypost.DataLoader(samples, global_batch=4)
+
+
+def check_skipped_samples(page, step):
+    """Follow the page's text to the samples, as a user would."""
+    message = next(row[-1] for row in page.rows("Bad steps") if row[1:3] == [str(step), "step skipped"])
+    found = re.search(r"epoch (\d+) positions (\d+):(\d+)", message)
+    assert torch.cat(loader_of().samples(*map(int, found.groups()))).isnan().tolist() == [False, False, False, True]
+
+
+def check_inspected(root):
+    shown = rows(invoke("inspect", root))
+    assert "left out step(s) 12 to 16" in shown and not any(row.startswith("recovery") for row in shown)
+    assert any(re.fullmatch(r"rollback step 17, bad steps, to \d+, left out 12 to 16", row) for row in shown)
+    found = report("inspect", root)["bad_steps"]
+    assert (found["rollbacks"], found["left_out"]) == (1, [[12, 17]])
+    return found
+
+
+def test_a_loop(forked, start, tmp_path):
+    def train(job):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        job.track(model=model, optimizer=optimizer)
+        for step in job.steps(TOTAL, data=loader_of(), microbatch=2):
+            with step:
+                optimizer.zero_grad()
+                for batch in step.microbatches():
+                    loss = (model(batch) - 3).square().mean()
+                    is_faulty = (job.worker, step.number) == (1, 3) and is_first(tmp_path, "fault")
+                    (loss * (nan if is_faulty else 1)).backward()
+                    step.record(loss=loss)
+                step.commit()
+                optimizer.step()
+            if step.number == TOTAL - 2:
+                wait_until((tmp_path / "go on").exists)
+
+    job = start(train, workers=2, checkpoint=tmp_path / "root", save_every=5)
+    job.wait_for("step", step=TOTAL - 2)
+    status, shown = report("status")["bad_steps"], rows(invoke("status"))
+    (tmp_path / "go on").touch()
+    events = job.result().events
+    figures, page = reported(job.log, tmp_path)
+
+    back_to = job.events("rolled back")[0]["to"]
+    skips = 1 + len(STREAK) + (back_to <= POISONED)
+    expected = {"vetoed_steps": skips + 1, "skipped_steps": skips, "rollbacks": 1, "left_out_steps": 5}
+    assert expected.items() <= figures.items() and expected.items() <= status.items()
+    assert (figures["step"], figures["unreadable_lines"], sum(figures["failures"].values())) == (TOTAL, 0, 0)
+    assert figures["redone_steps"] == len({*range(back_to, STREAK[0])} - {POISONED})
+    assert sum(figures["seconds"].values()) == pytest.approx(events[-1]["time"] - events[0]["time"])
+    assert [row[3] for row in page.rows("Recoveries")] == [str(STREAK.stop - back_to)]
+    assert [one["worker"] for one in figures["workers_at_fault"] + status["workers_at_fault"]] == [1, 1]
+    assert "at fault worker 1 (1 time(s))" in shown
+    assert [row[0] for row in shown if row.endswith("at fault")] == ["1"]
+    assert {"step vetoed", "step skipped", "rolled back", "worker at fault"} <= {*page.labels}
+    check_skipped_samples(page, POISONED)
+    assert check_inspected(tmp_path / "root")["skipped_steps"] == skips
+
+
+def test_a_program_in_restart_mode(forked, tmp_path):
+    def train(job):
+        model, loader = torch.nn.Linear(1, 1), loader_of()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        with waypost.Checkpointer(tmp_path / "root", {"model": model, "optimizer": optimizer, "data": loader}) as ckpt:
+            for _, batch in zip(ckpt.steps(TOTAL), loader.endless(), strict=False):
+                loss = (wrapped(batch) - 3).square().mean()
+                loss.backward()
+                if ckpt.check(loss=loss):
+                    optimizer.step()
+                optimizer.zero_grad()
+
+    result = elastic.run(train, mode="restart", workers=2)
+    figures, page = reported(result.event_log, tmp_path)
+    [rollback] = events_of(result, "rolled back")
+    skips = 1 + len(STREAK) + (rollback["to"] <= POISONED)
+    assert {"step": TOTAL, "skipped_steps": skips, "rollbacks": 1, "left_out_steps": 5}.items() <= figures.items()
+    assert figures["redone_steps"] == len({*range(rollback["to"], STREAK[0])} - {POISONED})
+    assert [row[3] for row in page.rows("Recoveries")] == [str(STREAK.stop - rollback["to"])]
+    check_skipped_samples(page, POISONED)
+    assert check_inspected(tmp_path / "root")["skipped_steps"] == skips
