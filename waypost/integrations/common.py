@@ -18,6 +18,10 @@ class Preempted(BaseException):
     """Leaves a framework's loop after a preemption, without the hooks that would end the epoch or the training."""
 
 
+class MustRollBack(BaseException):
+    """Leaves a framework's loop after a step that calls for a rollback, before that is logged, evaluated or saved."""
+
+
 def check_release(package: str, framework: str | None = None) -> None:
     """Refuse a framework that is too old. A cluster's image may have any release, whatever the extra asks for.
 

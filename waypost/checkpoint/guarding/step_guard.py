@@ -115,6 +115,10 @@ class StepGuard:
             verdict.veto()
         return not verdict.is_vetoed
 
+    def cancel_step(self) -> None:
+        """Leave no record of the running step, because it has not been taken or another step stands for it."""
+        self._running = None
+
     def record_step(self) -> None:
         """Enter the running step in the lineage, ahead of `end_step`, for a save that is made before that."""
         step, self._running, verdict = self._running, None, self.verdict
