@@ -314,6 +314,11 @@ class RunArguments:
         if self._resume:
             raise NotFoundError(f"{self._option}={self._resume}, but {checkpointer.url} has no checkpoint")
 
+    @property
+    def is_claim_due(self) -> bool:
+        """Whether this run has yet to replace the one that the root resumes."""
+        return self._claim is not None
+
     def claim_if_fresh(self, checkpointer: Checkpointer) -> None:
         """At the first step of a new run or a rollback, claim the root, so that a crash does not resume the old run."""
         if self._claim is not None:

@@ -169,7 +169,9 @@ class StepGuard:
     def copy_if_due(self, step: int) -> None:
         """After an `end_step` that the loop follows with neither a save nor a snapshot."""
         last = self._engine.step
-        if self._holds_in_memory and divergence.is_copy_due(self.state, step, [] if last is None else [last]):
+        is_due = self._holds_in_memory and divergence.is_copy_due(self.state, step, [] if last is None else [last])
+        if is_due or self._needs_copy:
+            self._needs_copy = False
             self._copy()
 
     def roll_back(self, restore: Restore | None = None, *, through: Callable[..., object] | None = None) -> int:
