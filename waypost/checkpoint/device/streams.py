@@ -40,6 +40,17 @@ def current_device() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if is_in_use() else None
 
 
+def model_of(device: torch.device) -> str:
+    """What kernels, and the random numbers that they draw, depend on. A MIG slice has fewer processors."""
+    properties = torch.cuda.get_device_properties(device)
+    return f"{properties.name} x {properties.multi_processor_count}"
+
+
+def times_kernels() -> bool:
+    """Whether cuDNN chooses its kernels by timing them, so that equal GPUs may round differently."""
+    return bool(torch.backends.cudnn.benchmark)
+
+
 def record_events(devices: Iterable[torch.device]) -> StreamEvents:
     """Record how far this thread has queued work on each device."""
     # A thread that waits for a blocking event sleeps, where otherwise it would keep a core busy.

@@ -23,3 +23,9 @@ def is_compiling() -> bool:
     """It looks at all threads, since a GPU's backward pass is compiled on one of autograd's."""
     frames = (frame for innermost in sys._current_frames().values() for frame, _ in walk_stack(innermost))
     return any(frame.f_globals.get("__name__") in _COMPILERS for frame in frames)
+
+
+def compiled_graphs() -> int:
+    """How many graphs `torch.compile` has made in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))

@@ -182,7 +182,7 @@ class Gathers:
         match message:
             case messages.Beat():
                 return
-            case messages.Vote():
+            case messages.Vote() | messages.Audited():
                 stage = gathers.IN_STEP + gathers.STAGES_PER_TRY * message.tries
                 self._advance(worker, (message.generation, message.step, stage))
             case gathers.Passed(place):

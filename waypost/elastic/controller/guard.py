@@ -78,6 +78,11 @@ class StepGuard:
         """
         return self._blame_all({(worker.number,): count for worker in workers}, cause)
 
+    def convict(self, workers: Sequence[Worker], cause: str) -> None:
+        """Name workers that are certain to compute wrongly. They do no further step, even if the job must wait."""
+        self._blame_all({(worker.number,): blame.REPEAT for worker in workers}, cause, must_leave=True)
+        self._state.revoke(f"{workers[0]} computes wrongly")
+
     def carry_over(self) -> None:
         """Count the step's tries so far along with those of the generation that has just been formed."""
         self._generation = self._state.generations
@@ -125,7 +130,7 @@ class StepGuard:
         warning += f"; its samples: {one.samples}" * bool(one.samples)
         state.log("step skipped", warning, cause=finding, samples=one.samples, microbatches=microbatches)
 
-    def _blame_all(self, faults: Mapping[Workers, int], cause: str) -> bool:
+    def _blame_all(self, faults: Mapping[Workers, int], cause: str, must_leave: bool = False) -> bool:
         state, counts, among = self._state, Counter[Worker](), dict[Worker, Workers]()
         for numbers, count in faults.items():
             for worker in (state.workers[number] for number in numbers if number in state.workers):
@@ -137,6 +142,7 @@ class StepGuard:
         others_have_state = any(worker not in leaving and state.is_holder(worker) for worker in members)
         # The only replica may have no place to hand over to, unless it can save and leave its own.
         may_leave = others_have_state or state.policy.saves or len(state.available_workers()) >= len(leaving)
+        may_leave |= must_leave
         for worker, count in counts.items():
             worker.faults += count
             who = f"{worker} has" if len(among[worker]) == 1 else f"{worker} or another of its replica has"

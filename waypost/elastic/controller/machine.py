@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 from waypost.elastic.controller import events, watchdog
+from waypost.elastic.controller.audits import Audits
 from waypost.elastic.controller.budget import FailureBudget
 from waypost.elastic.controller.data_parallel import DataParallelMode
 from waypost.elastic.controller.gathers import Gathers
@@ -55,7 +56,7 @@ class Controller:
             state, self._pool, self._saves, self._budget, self._rendezvous, self._stragglers, self.guard
         )
         self._watchdog, self._ticked = watchdog.Watchdog(state), now
-        self._gathers = Gathers(state)
+        self._gathers, self._audits = Gathers(state), Audits(self._components)
         self._mode: Mode = UndecidedMode(self._components)
         if isinstance(self._pool, ReplicaPool):
             self._mode = ShardedMode(self._components, self._pool)
@@ -150,6 +151,8 @@ class Controller:
                 pass
             case messages.Vote() | messages.Doing() | messages.Restored() | Copied() | NotFinite() | RootListing():
                 self._mode.on_message(worker, message)
+            case messages.Audited():
+                self._audits.on_audited(worker, message)
             case messages.Beat():
                 if (message.progress, message.collectives) != (worker.beat.progress, worker.beat.collectives):
                     worker.progressed_at, worker.reported = state.now, False

@@ -101,7 +101,8 @@ class WorkerPool:
         spare = WorkerState.READY
         able.sort(key=lambda w: (w.slow, w.state is spare, not state.is_holder(w), w.joined is None, w.number))
         able = self._with_local_zeros(able)
-        return [] if state.stopping else able[: state.policy.size_for(len(able), state.least_for_now, state.most)]
+        most = state.most + state.witnesses
+        return [] if state.stopping else able[: state.policy.size_for(len(able), state.least_for_now, most)]
 
     def _is_able(self, worker: Worker) -> bool:
         state = self._state

@@ -63,6 +63,7 @@ class Worker:
     has_failed: bool = False  # its function has raised, and it stays only until its replica is safe
     slow: bool = False  # it is a straggler that is to be swapped for a spare
     lateness: Lateness | None = None  # of the last time that the others went on without it
+    audited_at: int | None = None  # the step before which it last passed an audit, or else had its first
     joined: float | None = None  # when it first became a member
     entered: int = 0  # the last generation in which it got as far as its loop
     place: Place = (0, 0, 0)  # how far it is known to have come in its loop
@@ -140,6 +141,7 @@ class ControllerState:
     def __init__(self, policy: JobPolicy, now: float) -> None:
         self.policy, self.now = policy, now
         self.least, self.most = policy.least, policy.most
+        self.witnesses = 0  # how many spares join beyond `most`, to break the tie of an audit
         self.workers: dict[int, Worker] = {}
         self.by_node: dict[str, list[Worker]] = {}  # only the workers that have connected
         self.replicas: dict[int, Replica] = {}  # only sharded ones

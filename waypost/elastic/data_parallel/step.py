@@ -1,6 +1,8 @@
 """A step of a data-parallel loop: handing out microbatches, reducing the gradients, and voting to commit."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from math import isfinite
 from time import perf_counter
 from typing import Any, Self, cast
@@ -20,6 +22,7 @@ from waypost.elastic.worker.reduction import signature_of
 from waypost.elastic.worker.step import AFTER, Step, StepAttempt
 from waypost.elastic.worker.tracked import BufferCopy, TrackedState
 from waypost.errors import UsageError
+from waypost.recovery.audits import Result
 from waypost.recovery.guard import LEAST_SCALE
 
 
@@ -153,7 +156,7 @@ class DataParallelStep(Step):
         self._attempt.on_abort.append(self._reducer.clear)
         self._client.enter(self._attempt.phase)
         self._reducer.begin(self._shares)
-        return self._hand_out(self._reducer)
+        return self._hand_out_audit() if self._attempt.is_audit else self._hand_out(self._reducer)
 
     def commit(self, count: Any = None) -> None:
         self._check_open("commit()")
@@ -213,6 +216,22 @@ class DataParallelStep(Step):
             if loop.deterministic and microbatch == 0:
                 self._replica.buffers("shared").take()
         self._handed_out = True
+
+    def _hand_out_audit(self) -> Iterator[Any]:
+        """Every rank computes the same samples with the same seeds, and then leaves the block."""
+        self._batches, client = replace(self._batches, part=0), self._client
+        take = self._microbatches_of(range(1))
+        self._check_generation(is_first=True)
+        batch = take(0)
+        with self._auditing() as results:
+            self._seed(0)
+            yield batch
+        self._loop.auditor.report(self.number, self._attempt.tries, results)
+        with self._noting_abort():
+            self._follow(client.receive(self._group.generation))
+
+    def _auditing(self) -> AbstractContextManager[list[Result]]:
+        return self._loop.auditor.watching(self._loop.tracked)
 
     def _check_generation(self, is_first: bool) -> None:
         """Before a microbatch: raise `Abort` if the generation is over."""

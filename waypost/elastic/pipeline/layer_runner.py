@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.values import NotPlain
@@ -74,14 +74,17 @@ class LayerRunner:
         self.activation_bytes: dict[int, int | None] = {}
         self.is_timed = True  # a device is waited for only when its times are wanted
 
-    def forward(self, layer: int, given: Any, target: Any) -> tuple[Activations | LossValue, SavedForward]:
+    def forward(
+        self, layer: int, given: Any, target: Any, module: nn.Module | None = None
+    ) -> tuple[Activations | LossValue, SavedForward]:
         """Run one layer on the `Activations` of the one before, or on the inputs. Only the last uses `target`."""
         input_grads: Grads = []
-        module, needs_grad = self.layers.modules[layer], given.needs_grad if layer else []
+        module = self.layers.modules[layer] if module is None else module
+        needs_grad = given.needs_grad if layer else []
         is_due = self.activation_bytes.get(layer, 0) is None
         with self._timing(layer), self._measuring(layer) if is_due else nullcontext():
             value = self._attached(given, input_grads) if layer else self._on_device(given)
-            if not self._is_unpacked(layer, value):
+            if not self._is_unpacked(layer, module, value):
                 output = module(value)
             else:
                 output = module(*value) if type(value) is tuple else module(**value)
@@ -125,13 +128,12 @@ class LayerRunner:
     def _on_device(self, value: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.layers.device), value) if self._is_on_gpu else value
 
-    def _is_unpacked(self, layer: int, value: Any) -> bool:
+    def _is_unpacked(self, layer: int, module: nn.Module, value: Any) -> bool:
         """Whether the value is a tuple or a dict that the layer's `forward` can take as its arguments."""
         if type(value) not in (tuple, dict):
             return False
         key = layer, len(value) if type(value) is tuple else tuple(value)
         if key not in self._unpacks:
-            module = self.layers.modules[layer]
             bind = signature(uncompiled(module).forward).bind
             try:
                 bind(*value) if type(value) is tuple else bind(**value)

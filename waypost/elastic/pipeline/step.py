@@ -10,6 +10,7 @@ from torch import Tensor
 
 from waypost.checkpoint.torch_compat.optimizers import check_before_clipping
 from waypost.checkpoint.torch_compat.tensors import version_of
+from waypost.elastic.pipeline.audit import StageAudit
 from waypost.elastic.pipeline.layer_mover import LayerMover
 from waypost.elastic.pipeline.layer_runner import Activations, LayerRunner, LossValue, SavedForward
 from waypost.elastic.pipeline.layers import LocalLayers
@@ -148,6 +149,7 @@ class Stage:
         self.runner, self.layers = runner, runner.layers
         self.mover, self.guard = LayerMover(self.layers, client), StageGuard(self.layers)
         self.steps_taken = 0  # in this generation
+        self.audit: StageAudit | None = None  # while one is under way
         # As of the last committed step. `lineage` lists the inexact recoveries that the state has been through.
         self.loss = self.gradient_norm = nan
         self.lineage: list[dict[str, Any]] = []
@@ -178,8 +180,10 @@ class PipelineStep(Step):
         self._may_be_skipped = self._is_guarded and (attempt.retry is not None or not stage.steps_taken)
         stage.buffers.begin()
         attempt.on_abort += self._saved.clear, self._targets.clear, stage.buffers.roll_back, stage.reducer.clear
+        stage.audit = stage.audit if attempt.is_audit and attempt.retry else None
         try:
-            stage.mover.take_snapshot()
+            if not attempt.is_audit:
+                stage.mover.take_snapshot()
         except Abort as abort:  # the snapshot may wait for the GPU
             attempt.abort = Abort(abort.fault)
 
@@ -196,6 +200,8 @@ class PipelineStep(Step):
         stage.reducer.check_frozen()
         stage.reducer.clear()
         self._transport.begin(f"in step {self.number}")
+        if self._attempt.is_audit:
+            self._run_audit(batch)
         stage.mover.send_snapshot()
         # Activations are measured in a generation's second step, since a recovery waits for the first.
         runner.seconds, runner.activation_bytes = {}, dict.fromkeys(self._layers.own if stage.steps_taken == 1 else ())
@@ -237,6 +243,17 @@ class PipelineStep(Step):
         assert outcome is not None
         stage.loss, stage.gradient_norm = outcome.loss, outcome.gradient_norm
         self._seed(AFTER)
+
+    def _run_audit(self, batch: Batch) -> None:
+        """Do this rank's part of a pass, and leave the block."""
+        stage, attempt, auditor = self._stage, self._attempt, self._loop.auditor
+        stage.audit = stage.audit or StageAudit(auditor, stage.runner, self._transport, self._layout)
+        stage.runner.activation_bytes, again = {}, attempt.retry.audit if attempt.retry else []
+        with self._noting_abort(), torch.enable_grad():
+            key = self._batches.seed, self.number
+            results = stage.audit.run(again, lambda: self._batch(batch, 0), self._receive_timed, key)
+            auditor.report(self.number, attempt.tries, results)
+            self._follow(self._transport.decision())
 
     def _path_of(self, microbatch: int) -> Path:
         layout, ranks = self._layout, []

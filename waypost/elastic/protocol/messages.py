@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from waypost.elastic.protocol import Message, gathers, rollbacks
 from waypost.elastic.protocol.plans import LayerInventory, LayerTask, Outcome, Plan, StageReport, Version
+from waypost.recovery.audits import Result
 from waypost.recovery.divergence import GuardRollback
 from waypost.recovery.guard import GuardState
 
@@ -135,6 +136,15 @@ class Vote(Message, frozen=True):
     numbers: Numbers | None = None
 
 
+class Audited(Message, frozen=True):
+    """In place of a vote, at the end of a try that is a pass of an audit. The answer is a `Retry`."""
+
+    generation: int
+    step: int
+    tries: int
+    results: list[Result]
+
+
 class Broken(Message, frozen=True):
     """The worker has voted and waits for the decision, but data that it sent to a peer has not arrived."""
 
@@ -211,6 +221,7 @@ FromWorker = (
     | Ready
     | Joined
     | Vote
+    | Audited
     | Broken
     | Saved
     | Restored
@@ -330,13 +341,14 @@ class Commit(Message, frozen=True):
 
 
 class Retry(Message, frozen=True):
-    """The guard has vetoed the step: roll it back, and do it again in the same generation."""
+    """The guard has vetoed the step, or the try was an audit's: roll it back, and do it again in this generation."""
 
     generation: int
     step: int
     tries: int  # how many there have been in this generation
     shift: int  # each replica takes the usual share of the one that is this many after it
     compare: bool = False  # whether the vote must carry a digest
+    audit: list[int] = []  # if any, the try is another pass of an audit, over these layers; a loop has only layer 0
     regroup: bool = False  # a pipeline's workers leave the group instead, so that a suspect's layers can move
 
 

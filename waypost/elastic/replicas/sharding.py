@@ -31,6 +31,11 @@ class Sharding:
         """Whether a tensor-parallel partner has the same samples, and is the one to count them."""
         return 0 not in self.data_ranks
 
+    @property
+    def has_experts(self) -> bool:
+        """Whether the ranks that split a microbatch gather different parameters."""
+        return any(group.ranks != self.data_ranks for group in self._groups)
+
     def split(self, batches: BatchSchedule) -> BatchSchedule:
         """The schedule in which a microbatch is one forward pass of the whole replica."""
         parts, size = len(self.data_ranks), batches.global_batch

@@ -1,6 +1,7 @@
 """A step in a sharded replica, whose ranks run collectives together and so may only leave it together."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from waypost.elastic.data_parallel.reducers import Reducer
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol.messages import Commit, Numbers
+from waypost.elastic.replicas.audit import watching_replica
 from waypost.elastic.replicas.call import ReplicaCall
 from waypost.elastic.replicas.sharding import Sharding
 from waypost.elastic.replicas.unmixed import UnmixedNorm
@@ -15,6 +17,7 @@ from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.controller_client import Abort
 from waypost.elastic.worker.step import StepAttempt
 from waypost.elastic.worker.tracked import BufferCopy
+from waypost.recovery.audits import Result
 
 
 class ShardState(ReplicaState):
@@ -60,6 +63,9 @@ class ShardedStep(DataParallelStep):
 
     def _numbers(self, reducer: Reducer, count: int | float | None) -> Numbers:
         return replace(super()._numbers(reducer, count), unmixed_norm=self._unmixed.end())
+
+    def _auditing(self) -> AbstractContextManager[list[Result]]:
+        return watching_replica(self._loop.auditor, self._loop.tracked, self._sharding)
 
     def _check_generation(self, is_first: bool) -> None:
         # A rank that left by itself would leave its partners waiting in the next forward pass.

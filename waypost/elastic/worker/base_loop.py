@@ -18,6 +18,7 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import gathers, messages
 from waypost.elastic.protocol.rollbacks import NotFinite, next_step
+from waypost.elastic.worker.audits import Auditor
 from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
@@ -99,6 +100,7 @@ class BaseLoop(ABC):
             register_optimizer_step_post_hook(self._after_optimizer),
         ]
         self.device, timeout = torch.device(config.device), config.policy.heartbeat_timeout
+        self.auditor = Auditor(client, self.device)
         # A sharded replica's GPUs wait for each other anywhere in a step, and are watched as in restart mode.
         is_watched = self.device.type == "cuda" and not client.replica
         self._watch = DeviceWatch(self.device, client, timeout) if is_watched else None
@@ -228,7 +230,9 @@ class BaseLoop(ABC):
         batches = self.batches if loaded is None else loaded.next_schedule(self.batches)
         retry, self._retry = self._retry, None
         new_undo_log = partial(StepUndoLog, self.state, self.tracked)
-        return StepAttempt(self.client, batches, self.number, phase, undo_log, loaded, retry, new_undo_log)
+        attempt = StepAttempt(self.client, batches, self.number, phase, undo_log, loaded, retry, new_undo_log)
+        attempt.is_audit = self.auditor.begins_pass(self.number, retry)
+        return attempt
 
     def _on_left(self, on_purpose: bool) -> None:
         if on_purpose:
@@ -299,7 +303,7 @@ class BaseLoop(ABC):
             if (veto := attempt.veto) is None:
                 self._leave_group(attempt.abort)
             else:
-                self._retry, self._compare = veto, veto.compare
+                self._retry, self._compare = veto, veto.compare or (attempt.is_audit and self._compare)
                 if self._rolls_back and veto.tries == 1:
                     self._check_finite(is_sudden=True)
             return

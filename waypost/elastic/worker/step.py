@@ -69,6 +69,7 @@ class StepAttempt:
     retry: Retry | None = None  # the order that it follows, if the guard has vetoed the attempt before
     new_undo_log: Callable[[], StepUndoLog] | None = None
     on_abort: list[Callable[[], None]] = field(default_factory=list)  # these undo what the log does not cover
+    is_audit: bool = False  # it is a pass of an audit, and ends after one microbatch
     entered: bool = False
     inside: bool = False  # the program is in the `with step:` block
     failed: bool = False  # an error other than an abort has left that block

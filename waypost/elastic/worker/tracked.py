@@ -123,9 +123,14 @@ def digest_of(tracked: TrackedState) -> str:
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             slots = sorted(optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
             tensors += [slot for _, slot in slots if isinstance(slot, torch.Tensor)]
+    return hash_of(_distinct(tensors))
+
+
+def hash_of(tensors: Iterable[torch.Tensor]) -> str:
+    """A hash of the tensors' elements, or of this worker's shards of them. A GPU's are summed up on the GPU."""
     digest = xxh3_128()
     on_device = []
-    for tensor in chain.from_iterable(map(plain_tensors, map(local_of, _distinct(tensors)))):
+    for tensor in chain.from_iterable(map(plain_tensors, map(local_of, tensors))):
         if tensor.is_cuda:
             on_device.append(tensor.detach().to_dense())
         else:

@@ -36,7 +36,8 @@ class ReplicaPool(WorkerPool):
             seniority = not replica.has_joined, replica.index > 0, _eldest(replica)
             return first.slow, is_spare, -self.replicas.held(replica), *seniority
 
-        count = 0 if state.stopping else state.policy.size_for(len(able) * size, state.least_for_now, state.most)
+        most = state.most + state.witnesses
+        count = 0 if state.stopping else state.policy.size_for(len(able) * size, state.least_for_now, most)
         return workers_of(sorted(able, key=merit))[:count]
 
     def assemble_loose(self, attempt: int) -> None:
