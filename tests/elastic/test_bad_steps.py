@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import waypost
+from tests.elastic.test_loaded_batches import streamed
 from tests.elastic.training import assert_identical, build, data, events_of, is_first, logged
 from waypost import elastic
 from waypost.elastic.data_parallel.reducers import Reducer
@@ -244,3 +245,30 @@ def test_guard_is_checked():
         elastic.run(print, guard="on")
     with pytest.raises(waypost.UsageError, match="in restart mode give it to"):
         elastic.run(print, mode="restart", guard=waypost.Guard())
+
+
+def test_a_stream_gives_other_shares_for_a_second_try_and_goes_on_after_a_skip(forked, tmp_path):
+    def train(factor, left_out=()):
+        def run(job):
+            job.track(
+                model=(model := nn.Linear(8, 1)), optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1))
+            )
+            for step in job.steps(STEPS, data=streamed(), microbatch=3):
+                with step:
+                    optimizer.zero_grad()
+                    for batch in step.microbatches():
+                        loss = nn.functional.mse_loss(model(batch["inputs"]), batch["target"])
+                        (loss * factor(job, step, None)).backward()
+                    step.commit()
+                    if step.number not in left_out:
+                        optimizer.step()
+            return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+
+        return run
+
+    def factor(job, step, _):
+        return NAN if step.number in (3, 4) else once(tmp_path, (1, 1))(job, step, _)
+
+    result = elastic.run(train(factor), workers=3, deterministic=True)
+    assert_identical(result.value, elastic.run(train(lambda *_: 1, (3, 4)), deterministic=True, guard=False).value)
+    assert steps_of(result, "step skipped") == [3, 4] and named(result) == [(1, 1, 1)]

@@ -21,6 +21,8 @@ MAX_TRIES = 6
 REPEAT = 2  # a worker with this many faults is replaced
 # Kernels that add in any order agree this well, and so do norms of one tensor on different devices.
 ROUNDING, _COPY_ROUNDING, _NEGLIGIBLE = 1e-3, 1e-2, 1e-6
+# Random numbers may once agree to rounding by chance, so it takes this many such matches, or one to `_NEGLIGIBLE`.
+_MATCHES = 3
 # A wrong number exceeds the right one by this many times its size, in a program without and with randomness of its own.
 _WRONG, _WRONG_DESPITE_NOISE = 1.0, 20.0
 _MAX_WITNESSES = 3
@@ -60,7 +62,7 @@ class Verdict(NamedTuple):
 
 class _Comparison(NamedTuple):
     wrong: list[set[Workers]]  # by try
-    has_match: bool  # some part has given the same finite numbers twice
+    has_match: bool  # parts have given the same finite numbers twice, too well for chance
     is_noisy: bool  # some part's numbers differ by more than rounding, and by too little for a fault
 
 
@@ -81,7 +83,7 @@ def decide(guard: Guard, tries: Sequence[Try], findings: Sequence[str]) -> Verdi
         # Until some part has come out the same twice, nothing tells a fault from the program's own randomness.
         lacks_proof = bool(counts) and not has_match and not is_noisy
         lacks_proof |= bool(finding) and not tries[-1].is_conclusive
-        if not is_sound or lacks_proof or (finding == NON_FINITE and _lacks_witness(tries, counts)):
+        if not is_sound or lacks_proof or (finding and _lacks_witness(tries, counts)):
             return Verdict(RETRY, {})
     if finding and (not is_sound or is_skipped(guard, finding)):
         return Verdict(SKIP, faults)
@@ -119,18 +121,21 @@ def copies_differ(one: Try) -> bool:
     return any(a.numbers != b.numbers and not _agree(a.numbers, b.numbers, _COPY_ROUNDING) for a, b in pairs)
 
 
-def next_shift(nodes: Sequence[str], suspected: Collection[int], shifts: Sequence[int]) -> int:
+def next_shift(
+    nodes: Sequence[str], suspected: Collection[int], shifts: Sequence[int], idle: Collection[int] = ()
+) -> int:
     """The rotation for the next try, in which replica i does the share of replica i + shift.
 
     `nodes` has each replica's node, and `shifts` the rotations so far. The last work of the `suspected` replicas goes
-    to others that are not suspected, and if possible to another node.
+    to others that are not suspected: if possible to those that were `idle`, and to another node.
     """
     size = len(nodes)
 
     def cost(turn: int) -> tuple[int, ...]:
         takers = [(replica, (replica - turn) % size) for replica in suspected]
         stays_on_node = sum(nodes[giver] == nodes[taker] for giver, taker in takers)
-        return shifts.count((shifts[-1] + turn) % size), sum(t in suspected for _, t in takers), stays_on_node, turn
+        to_suspects, to_idle = (sum(taker in some for _, taker in takers) for some in (suspected, idle))
+        return shifts.count((shifts[-1] + turn) % size), to_suspects, -to_idle, stays_on_node, turn
 
     # A few candidates, since trying them all would take quadratic time.
     turns = {turn % size for turn in (1, 2, 3, -1, size // 2, size // 3, size // 4)} - {0}
@@ -142,12 +147,13 @@ def _compare(tries: Sequence[Try]) -> _Comparison:
     for number, one in enumerate(tries):
         for result in one.results:
             by_part.setdefault(result.part, []).append((number, result))
-    excesses, has_match, is_noisy = [], False, False
+    excesses, matches, is_noisy = [], 0, False
     for seen in by_part.values():
         columns = zip(*(result.numbers for _, result in seen), strict=False)
         best = [min(filter(isfinite, column), default=column[0]) for column in columns]
-        matches = sum(result.is_finite and _agree(result.numbers, best, ROUNDING) for _, result in seen)
-        has_match |= matches > 1
+        finite = [result.numbers for _, result in seen if result.is_finite]
+        for tolerance, weight in ((ROUNDING, 1), (_NEGLIGIBLE, _MATCHES)):
+            matches += weight * max(sum(_agree(numbers, best, tolerance) for numbers in finite) - 1, 0)
         for number, result in seen:
             excesses.append((number, result.workers, excess := _excess(result.numbers, best)))
             is_noisy |= ROUNDING < excess <= _WRONG
@@ -155,7 +161,7 @@ def _compare(tries: Sequence[Try]) -> _Comparison:
     for number, workers, excess in excesses:
         if excess > (_WRONG_DESPITE_NOISE if is_noisy else _WRONG):
             wrong[number].add(workers)
-    return _Comparison(wrong, has_match, is_noisy)
+    return _Comparison(wrong, matches >= _MATCHES, is_noisy)
 
 
 def _wrong_copies(one: Try) -> set[Workers]:
@@ -182,17 +188,23 @@ def _repeats(tries: Sequence[Try], findings: Sequence[str], is_noisy: bool) -> b
 
 
 def _lacks_witness(tries: Sequence[Try], wrong: Collection[Workers]) -> bool:
-    """Whether a part that has never been finite may yet be so on a worker that has not had it."""
+    """Whether a part that has been bad in every try may yet be good on a worker that has not had it."""
     results = [result for one in tries for result in one.results]
     witnesses: dict[Hashable, set[Workers]] = {}
     for result in results:
         witnesses.setdefault(result.part, set()).add(result.workers)
-    capable = {result.workers for result in results if result.is_finite}
+    bad = worst(tries[-1])
+    spikes = [result.numbers for result in bad if result.is_finite]
+    capable = {
+        result.workers
+        for result in results
+        if result.is_finite and (not spikes or any(_excess(spike, result.numbers) > _WRONG for spike in spikes))
+    }
     busy = Counter(map(len, {result.workers for result in results}))
-    for result in (result for result in tries[-1].results if not result.is_finite):
+    for result in bad:
         seen = witnesses[result.part]
-        # Two faulty workers agree too. If neither has shown that it can compute, ask one that has had no work yet.
-        is_doubtful = seen.isdisjoint(capable) and busy[len(result.workers)] < result.choices
+        # Two faulty workers agree too. If neither has shown that it can compute, ask one that has, or may.
+        is_doubtful = seen.isdisjoint(capable) and (capable or busy[len(result.workers)] < result.choices)
         if len(seen) < min(_MAX_WITNESSES if is_doubtful else 2, result.choices):
             return True
         if len(seen) < result.choices and all(workers in wrong for workers in seen):

@@ -75,7 +75,9 @@ class StepCommitter:
     def _next_shift(self, generation: Generation, one: Try) -> int:
         shards = self._state.policy.replica_size
         suspected = {generation.ranks[result.workers[0]] // shards for result in blame.worst(one)}
-        return blame.next_shift([worker.node for worker in generation.members[::shards]], suspected, generation.shifts)
+        nodes = [worker.node for worker in generation.members[::shards]]
+        idle = {*range(len(nodes))} - {generation.ranks[result.workers[0]] // shards for result in one.results}
+        return blame.next_shift(nodes, suspected, generation.shifts, idle)
 
     def _differ(self, votes: list[Vote]) -> bool:
         shards = self._state.policy.replica_size
