@@ -272,3 +272,25 @@ def test_a_stream_gives_other_shares_for_a_second_try_and_goes_on_after_a_skip(f
     result = elastic.run(train(factor), workers=3, deterministic=True)
     assert_identical(result.value, elastic.run(train(lambda *_: 1, (3, 4)), deterministic=True, guard=False).value)
     assert steps_of(result, "step skipped") == [3, 4] and named(result) == [(1, 1, 1)]
+
+
+@pytest.mark.parametrize("is_fault", [False, True])
+def test_overflows_that_keep_coming_from_one_worker_are_checked_before_they_ruin_the_scale(forked, is_fault):
+    def train(job):
+        model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=1024)
+        job.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1)), scaler=scaler)
+        for step in job.steps(STEPS, samples=3, global_batch=3, microbatch=1, shuffle=False):
+            with step:
+                optimizer.zero_grad()
+                for (index,) in step.microbatches():
+                    step.record(loss=(loss := model(torch.ones(1)).square().sum()))
+                    overflows = job.worker == 1 if is_fault else index == 1 and step.number < 4
+                    scaler.scale(loss * (torch.inf if overflows else 1)).backward()
+                step.commit()
+                scaler.step(optimizer)
+                scaler.update()
+        return scaler.get_scale()
+
+    result = elastic.run(train, workers=3)
+    assert result.value == (256 if is_fault else 64) and steps_of(result, "step") == [*range(STEPS)]
+    assert named(result) == [(2, 1, 2)] * is_fault

@@ -14,8 +14,10 @@ from waypost.recovery.guard import NON_FINITE, Guard, Reading, is_skipped
 
 # What becomes of a step. `RETRY` moves its parts to other workers, and `RETRY_AS_USUAL` gives them to their usual ones.
 COMMIT, SKIP, RETRY, RETRY_AS_USUAL, REPLACE = "commit", "skip", "retry", "retry as usual", "replace"
-# A cause beside those of `guard.judge`: the workers' copies of the summed gradients differ.
-REDUCTION = "reduction"
+# Causes beside those of `guard.judge`: the workers' copies of the summed gradients differ; and a GradScaler's overflow
+# has come from the same few workers in `OVERFLOWS` steps in a row. A faulty one would drive the scale down to nothing.
+REDUCTION, OVERFLOW = "reduction", "overflow"
+OVERFLOWS = 3
 
 MAX_TRIES = 6
 REPEAT = 2  # a worker with this many faults is replaced
@@ -113,6 +115,12 @@ def worst(one: Try) -> list[Result]:
 
 def non_finite_workers(one: Try) -> set[Workers]:
     return _narrowest({result.workers for result in one.results if not result.is_finite})
+
+
+def overflowing(one: Try) -> set[Workers]:
+    """Those that a GradScaler's overflow has come from, unless that is all of them."""
+    is_partial = one.reading.grad_norm is None and any(result.is_finite for result in one.results)
+    return non_finite_workers(one) if is_partial else set()
 
 
 def copies_differ(one: Try) -> bool:

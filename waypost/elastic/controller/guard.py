@@ -1,6 +1,6 @@
 """The controller's guard against bad steps. It acts on the decisions of `recovery.guard` and `recovery.blame`."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from math import nan
 
@@ -27,6 +27,7 @@ class StepGuard:
         self._findings: list[str] = []
         # Those whose numbers were not finite in a generation that ended before another could do their part.
         self._unchecked: set[Workers] = set()
+        self._overflows: deque[set[Workers]] = deque(maxlen=blame.OVERFLOWS)  # in the first tries of the last steps
 
     def review(self, one: Try) -> str:
         """Judge a try on which all have voted. Returns an action of `blame` other than `REPLACE`, or `REVOKED`.
@@ -37,6 +38,8 @@ class StepGuard:
         assert options is not None
         self._catch_up()
         finding = blame.REDUCTION if blame.copies_differ(one) else guard.judge(options, self.history, one.reading)
+        if self._keeps_overflowing(one):
+            finding = finding or blame.OVERFLOW
         self._tries.append(one)
         self._findings.append(finding)
         action, faults = blame.decide(options, self._tries, self._findings)
@@ -45,7 +48,7 @@ class StepGuard:
         if action == blame.REPLACE:
             self._replacements += 1
             action, faults = (
-                blame.SKIP if finding else blame.COMMIT,
+                blame.COMMIT if finding in ("", blame.OVERFLOW) else blame.SKIP,
                 faults if self._replacements <= MAX_REPLACEMENTS else {},
             )
         elif action == blame.COMMIT and one.reading.grad_norm is not None:
@@ -105,6 +108,12 @@ class StepGuard:
         elif self._tries and self._findings[0] == guard.NON_FINITE:
             self._unchecked |= blame.non_finite_workers(self._tries[0])
         self._step, self._generation, self._tries, self._findings = state.step, state.generations, [], []
+
+    def _keeps_overflowing(self, one: Try) -> bool:
+        workers, recent = blame.overflowing(one), self._overflows
+        if not self._tries:
+            recent.append(workers)
+        return bool(workers) and bool(recent[-1]) and recent.count(recent[-1]) == blame.OVERFLOWS
 
     def _log_veto(self, one: Try, finding: str) -> None:
         state, fields = self._state, one.reading.as_fields()
