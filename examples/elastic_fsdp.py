@@ -32,20 +32,17 @@ def train(root: str, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
 
     with waypost.Checkpointer(root, {"model": model, "optimizer": optimizer, "data": loader}, keep=2) as ckpt:
-        restored = ckpt.restore()
-        say(f"on {dist.get_world_size()} ranks: {restored}")
-        for step, batch in zip(range(restored.step + 1, steps + 1), loader.endless(), strict=False):
+        say(f"on {dist.get_world_size()} ranks: {ckpt.restore()}")
+        for step, batch in zip(ckpt.steps(steps, save_every=SAVE_EVERY), loader.endless(), strict=False):
             # Ranks may get unequal shares of the batch, and FSDP takes the plain mean of their gradients.
             loss = (model(batch) - batch.sin()).square().mean(1).sum() / loader.current_global_batch
-            (loss * dist.get_world_size()).backward()
-            optimizer.step()
+            (weighted := loss * dist.get_world_size()).backward()
+            if ckpt.check(loss=weighted):
+                optimizer.step()
             optimizer.zero_grad()
-            if step % SAVE_EVERY == 0 or step == steps:
-                ckpt.save(step)
+            if step % SAVE_EVERY == 0:
                 dist.all_reduce(total := loss.detach())
                 say(f"step {step} loss {total.item():.6f}")
-            else:
-                ckpt.snapshot(step)
 
 
 def say(text: str) -> None:

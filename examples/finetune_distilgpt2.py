@@ -73,24 +73,21 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
     with waypost.Checkpointer(arguments.root, state, keep=2) as ckpt:
-        restored = ckpt.restore()
-        say(restored)
-        for step, batch in zip(range(restored.step + 1, stop + 1), loader.endless(), strict=False):
+        for step, batch in zip(ckpt.steps(stop, save_every=arguments.save_every), loader.endless(), strict=False):
             batch = batch.to(device)
             logits = model(batch[:, :-1], use_cache=False).logits
             # Shares can be uneven, so divide by the global batch's tokens, and undo FSDP's mean over ranks.
             loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="sum")
             loss = loss / (loader.current_global_batch * arguments.length)
-            (loss * dist.get_world_size()).backward()
-            optimizer.step()
+            (weighted := loss * dist.get_world_size()).backward()
+            if ckpt.check(loss=weighted):
+                optimizer.step()
+                scheduler.step()
             optimizer.zero_grad()
-            scheduler.step()
-            if step % arguments.save_every == 0 or step == stop:
-                ckpt.save(step)
 
             total = loss.detach()
             dist.all_reduce(total)
-            say(f"step {step} loss {total.item():.6f}")
+            say(f"step {step + 1} loss {total.item():.6f}")
 
 
 def main() -> None:

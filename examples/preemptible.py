@@ -43,20 +43,16 @@ def train(arguments: argparse.Namespace) -> int:
     state = {"model": model, "optimizer": optimizer, "data": loader}
     options = {"keep": 2, "grace": arguments.grace, "staging_dir": arguments.staging_dir}
     with waypost.Checkpointer(arguments.root, state, **options) as ckpt:
-        restored = ckpt.restore()
-        say(restored)
-        for step, batch in zip(range(restored.step + 1, arguments.steps + 1), loader.endless(), strict=False):
+        steps = ckpt.steps(arguments.steps, save_every=arguments.save_every)
+        say(ckpt.stats.last_restore)
+        for step, batch in zip(steps, loader.endless(), strict=False):
             loss = (model(batch) - batch.sin()).square().mean()
             loss.backward()
-            optimizer.step()
+            if ckpt.check(loss=loss):
+                optimizer.step()
             optimizer.zero_grad()
-            if step % arguments.save_every == 0 or step == arguments.steps:
-                ckpt.save(step)
+            if step % arguments.save_every == 0:
                 say(f"step {step} loss {loss.item():.6f}")
-            else:
-                ckpt.snapshot(step)
-            if ckpt.should_stop():
-                break
     # Leaving the block has waited for the save, for the grace time at most.
     say(ckpt.preemption or "finished")
     return REQUEUE_ME if ckpt.preemption else 0

@@ -25,16 +25,12 @@ def work(config):
     optimizer = torch.optim.AdamW(model.parameters())
 
     with Checkpointer(config["root"], {"model": model, "optimizer": optimizer, "data": loader}, keep=2) as ckpt:
-        steps = range(ckpt.restore().step + 1, config["steps"] + 1)
-        for step, (inputs, targets) in zip(steps, loader.endless(), strict=False):
+        for _, (inputs, targets) in zip(ckpt.steps(config["steps"], save_every=500), loader.endless(), strict=False):
             optimizer.zero_grad()
             loss = nn.functional.mse_loss(model(inputs.to(get_device())), targets.to(get_device()))
             loss.backward()
-            optimizer.step()
-            if step % 500 == 0 or step == config["steps"]:
-                ckpt.save(step, metrics={"loss": loss})
-            else:
-                ckpt.snapshot(step)
+            if ckpt.check(loss=loss):
+                optimizer.step()
 
 
 def main():

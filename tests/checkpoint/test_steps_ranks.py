@@ -6,7 +6,6 @@ from itertools import count
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import waypost
@@ -46,7 +45,9 @@ def norms(rank, url):
         return model
 
     found = []
-    for number, wrap in enumerate([lambda model: model, nn.parallel.DistributedDataParallel, fully_shard, tensor_parallel]):
+    for number, wrap in enumerate(
+        [lambda model: model, nn.parallel.DistributedDataParallel, fully_shard, tensor_parallel]
+    ):
         torch.manual_seed(0)
         model = wrap(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 3)))
         with waypost.Checkpointer(f"{url}/{number}", {"model": model}) as ckpt:
@@ -172,6 +173,8 @@ def test_a_run_that_is_killed_at_each_point_of_its_rollbacks_ends_on_the_same_bi
         assert is_killed(run_root.url, point, memory=memory)
     for step in (13, 16):
         is_killed(run_root.url, step=step, memory=memory)
-    for found, expected in zip(run_ranks(2, run_until, run_root.url, None, None, {"memory": memory}), run_ranks(2, control), strict=True):
+    for found, expected in zip(
+        run_ranks(2, run_until, run_root.url, None, None, {"memory": memory}), run_ranks(2, control), strict=True
+    ):
         assert_same(found, expected)
     assert steps_in(run_root) == [20]

@@ -81,7 +81,7 @@ def training():
         optimizer.step()
 
     names = {"dataset": dataset, "loader": loader, "train_one_step": train_one_step, "root": "runs/a", "total": 4}
-    return state | names | {"state": state, "sys": sys}
+    return state | names | {"state": state, "sys": sys, "loss_of": loss_of}
 
 
 def saved_run(step=3):
@@ -100,7 +100,7 @@ def test_no_example_is_left_out():
     assert every == COVERED
 
 
-@examples(("README.md", 0), ("levels.md", 0))
+@examples(("README.md", 0), ("levels.md", 0), ("steps.md", 0))
 def test_a_loop_saves_and_then_resumes(run):
     first, second = run(**training()), run(**training())
     assert (first.ckpt.stats.saves, second.ckpt.stats.saves) == (2, 0)
@@ -111,8 +111,8 @@ def first_script(rank, folder, killed_at=None):
     os.chdir(folder)
     steps = count(1)
     register_optimizer_step_post_hook(lambda *_: signal.raise_signal(9) if next(steps) == killed_at else None)
-    names = run_example("quickstart.md", 0, smaller={"2001": "61", "% 500": "% 10"})
-    return names["start"], names["model"].state_dict()
+    names = run_example("quickstart.md", 0, smaller={"2000": "60", "=500": "=10"})
+    return names["ckpt"].stats.last_restore.step, names["model"].state_dict()
 
 
 @example("quickstart.md", 0)

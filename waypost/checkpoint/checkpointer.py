@@ -147,6 +147,7 @@ class Checkpointer:
             An iterator over the steps' numbers.
 
         Raises:
+            UsageError: An argument cannot be right.
             DivergenceError: From the iterator, if rolling back has not helped. The last good state is saved.
             WaypostError: What `restore`, `save` and `snapshot` raise.
         """

@@ -112,13 +112,15 @@ class RunHistory(Struct, frozen=True):
     def last_request(self) -> str | UnsetType:
         return self.branches[-1].request if self.branches else UNSET
 
-    def has_returned_to(self, identity: Identity) -> bool:
-        """Whether the last rollback was to this checkpoint."""
-        return bool(self.branches) and self.branches[-1].parent == order_of(identity)
+    def follows_rollback(self, identity: Identity) -> bool:
+        """Whether the last rollback was to this checkpoint, or came before it."""
+        last = self.branches[-1] if self.branches else None
+        return last is not None and last.parent is not None and last.parent <= order_of(identity)
 
     def lineage_of(self, manifest: Manifest) -> Lineage:
         """The lineage with which the run goes on from a checkpoint: its own, unless a rollback to it has revised it."""
-        if not self.has_returned_to(manifest.identity) or (revised := self.branches[-1].lineage) is UNSET:
+        last = self.branches[-1] if self.branches else None
+        if last is None or last.parent != order_of(manifest.identity) or (revised := last.lineage) is UNSET:
             return manifest.lineage
         try:
             return json.decode(revised, type=Lineage)

@@ -80,6 +80,8 @@ class Engine:
         self.step: int | None = None
         # The optimizers' options, if the last thing done was to restore all of the state.
         self._restored_options: Mapping[str, str] | None = None
+        # Whether the last thing done was to restore only a part of it.
+        self.is_partly_restored = False
         self._restores = self._claims = self._peeks = 0
         self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
         # The step of the last boundary.
@@ -178,6 +180,7 @@ class Engine:
             self.lineage = structs.replace(lineage, start=self.lineage.start)
         self.root_step = restore.choice.root_step
         self.step, self._restored_options = report.step, options_of(self.state) if restore.is_whole else None
+        self.is_partly_restored = report.found and not restore.is_whole
         is_whole_newest = step is None and restore.is_whole
         self._saver.after_restore(report, restore.manifest, restore.choice, is_whole_newest=is_whole_newest)
         for observer in self._observers:
@@ -464,6 +467,7 @@ class Engine:
 
     def _started(self, handle: SaveHandle) -> SaveHandle:
         self.step, self._restored_options = self.step if handle.step is None else handle.step, None
+        self.is_partly_restored = False
         self._saver.outcomes.raise_fatal(started=handle)
         for observer in self._observers:
             observer.started(self, handle)

@@ -78,6 +78,9 @@ class StepGuard:
         is_as_restored = all(rank[0] for rank in ranks)
         if not is_as_restored:
             self._notes.oldest = step
+        if engine.is_partly_restored:
+            # A new head or new data has a loss of its own.
+            self.state = guard.restarted(self.state)
         self._holds_in_memory = engine.can_hold_in_memory()
         self._publish()
         # A lazy module cannot be saved until its first forward pass.
@@ -262,9 +265,11 @@ class StepGuard:
         trouble = trouble or divergence.find_trouble(self.state, self._boundary, self._boundary)
         assert trouble is not None
         error, self._last_error = self._last_error, None
+        # If the trouble began before the oldest state that may be used, that one is still worth a try.
+        reachable = trouble._replace(start=max(trouble.start, min(min(held, default=0), trouble.stop - 1)))
         try:
             if error is None:
-                return divergence.plan_rollback(self._options, self.state, trouble, held, lambda _: marks)
+                return divergence.plan_rollback(self._options, self.state, reachable, held, lambda _: marks)
         except DivergenceError as refusal:
             error = refusal
         self._give_up(error, divergence.last_good(trouble, held), restore)

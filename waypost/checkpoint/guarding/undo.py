@@ -61,7 +61,7 @@ class BufferUndo:
     def put_back(self) -> None:
         self._was_applied = False
         for module, name, tensor in self._buffers:
-            if buffers_of(module).get(name) is not tensor:
+            if getattr(module, name, None) is not tensor:
                 setattr(module, name, tensor)
         for tensor, copy in zip(self._copied, self._copies, strict=True):
             if tensor.shape != copy.shape:

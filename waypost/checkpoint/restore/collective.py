@@ -222,7 +222,7 @@ def choose(
     # A run that ended before its first step has nothing to resume, and its script may have been mended since.
     untrained = {found.identity for found in run.checkpoints if found.temporary and found.step == 0}
     untrained |= {label.identity for label in labels if label.temporary and label.step == 0}
-    untrained = {found for found in untrained if resuming and step is None and not history.has_returned_to(found)}
+    untrained = {found for found in untrained if resuming and step is None and not history.follows_rollback(found)}
     options = [option for option in options if option[1].identity not in untrained]
     options = run_listing.in_restore_order(usable if only_current else options, step, itemgetter(0))
     if step is None and resuming:

@@ -20,7 +20,16 @@ from waypost.elastic.protocol import gathers, messages
 from waypost.elastic.protocol.config import LOOP, WorkerConfig
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Disband, Failed, Pause, Revoke, Signal, ToWorker
 from waypost.elastic.worker.pulse import start_pulse
-from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
+from waypost.errors import (
+    DivergenceError,
+    ErrorCode,
+    MismatchError,
+    PeerError,
+    StateError,
+    UnusableStoreError,
+    UsageError,
+    WaypostError,
+)
 from waypost.redaction import safe_text
 from waypost.runtime.deadlines import BackgroundCall, start_daemon
 from waypost.runtime.sockets import open_connection, receive, send, shut_down
@@ -35,7 +44,7 @@ _STACK_FRAMES = 24
 _MAX_SEEN_STACKS = 4096
 _MAX_TRACEBACK = 64_000
 # Errors after which another try would end in the same way.
-_FATAL = UsageError, MismatchError, StateError, UnusableStoreError, ImportError
+_FATAL = UsageError, MismatchError, StateError, UnusableStoreError, DivergenceError, ImportError
 
 
 class Abort(BaseException):
