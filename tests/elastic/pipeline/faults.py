@@ -71,3 +71,22 @@ def leaving_out(steps, setup, left_out):
             plain.backward(step)
             plain.update()
     return {name: tensor.numpy() for name, tensor in plain.model.state_dict().items()}
+
+
+def spoiling(at, layer=2, what="weights", only_on=lambda job: True):
+    """After the update of step `at`, one number of the layer's weights or of Adam's second moment is not finite."""
+
+    def disturb(job, pipe, step, moment):
+        if (step.number, moment) == (at, "between") and layer in pipe.layers and only_on(job):
+            weight = pipe.layers[layer].up.weight
+            (weight.data if what == "weights" else pipe.optimizer.state[weight]["exp_avg_sq"])[0, 0] = math.inf
+
+    return disturb
+
+
+def both(*disturbances):
+    def disturb(*arguments):
+        for one in disturbances:
+            one(*arguments)
+
+    return disturb

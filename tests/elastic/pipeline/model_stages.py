@@ -82,7 +82,7 @@ class Root:
         else:
             self.checkpoints.append(Checkpoint(stored, referee.checked(parts.values(), stored)))
         self.under_way[form.generation].popleft()
-        writer.send(said.Saved(stored.step, 0.1, error))
+        writer.send(said.Saved(stored.step, 0.1, error, line=form.line))
         group.wake()
 
 
@@ -163,8 +163,10 @@ class StageWorker(ModelWorker):
     def step(self):
         form, number = self.group.form, self.at
         layout, self.newest, self.snapshot_is_due = form.plan.layout, {} if self.snapshot_is_due else None, False
-        firsts = [ranks[0] for ranks in layout.replicas if len(layout.replicas) > 1]
-        if self.newest is not None and self.rank in firsts:
+        is_backed_up = len(layout.replicas) > 1 and self.world.plan.policy.takes_snapshots
+        firsts = [ranks[0] for ranks in layout.replicas if is_backed_up]
+        takers = firsts or [ranks[end] for ranks in layout.replicas for end in (0, -1)]
+        if self.newest is not None and self.rank in takers:
             kept = [layer for layer in self.held if layer in self.own or layer == self.shared]
             self.keep(parts := {(layer, self.versions[layer]): self.modules[layer] for layer in kept})
             self.post(("snapshot", number, self.rank), parts)
@@ -206,7 +208,7 @@ class StageWorker(ModelWorker):
         self.at, self.metrics, outcome = self.at + 1, decision.metrics, decision.outcome
         self.modules = {layer: trained(layer, self.at, decision.generation) for layer in self.held}
         self.versions = dict.fromkeys(self.held, (self.at, decision.generation))
-        self.snapshots = self.snapshots if self.newest is None else self.newest
+        self.snapshots = {key: content for key, content in self.snapshots.items() if key[1] in outcome.kept}
         self.snapshot_is_due = outcome.snapshot
         self.lineage = self.lineage if outcome.lineage is None else outcome.lineage
         if decision.save:

@@ -132,10 +132,10 @@ def spoiling(at):
 
 
 @pytest.mark.parametrize("steps", [4, 50])
-def test_nan_weights_end_a_job_with_no_root(forked, steps):
+def test_nan_weights_end_a_job_with_no_guard(forked, steps):
     """At the last step no loss shows them. Earlier, the job does not run on to its end."""
     with pytest.raises(waypost.JobError, match=r"diverged: after [45] step\(s\), model/.* hold NaN"):
-        elastic.run(trainer(steps, SETUP, spoiling(3), stages=2), workers=2)
+        elastic.run(trainer(steps, SETUP, spoiling(3), stages=2), workers=2, guard=False)
 
 
 def test_a_resume_passes_over_a_checkpoint_that_is_not_finite(forked, options):
@@ -144,7 +144,7 @@ def test_a_resume_passes_over_a_checkpoint_that_is_not_finite(forked, options):
             job._context.loop._checkpoints._engine.wait()
         spoiling(3)(job, pipe, step, moment)
 
-    options |= {"save_every": 2}
+    options |= {"save_every": 2, "guard": False}
     with pytest.raises(waypost.JobError, match="diverged"):
         elastic.run(trainer(9, SETUP, spoil, stages=2), **options)
     result = elastic.run(trainer(5, SETUP, stages=2), **options)

@@ -13,7 +13,7 @@ from waypost.elastic.data_parallel.reserve import GradientPages, MemoryReserve, 
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.plans import Version
-from waypost.elastic.protocol.rollbacks import CopyOrder, ListRoot, Origin, RootListing, Survey, after_restore
+from waypost.elastic.protocol.rollbacks import CopyOrder, ListRoot, Origin, Survey, after_restore
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
@@ -140,15 +140,6 @@ class DataParallelLoop(BaseLoop):
         self._checkpoints.close()
         if self._has_state:
             self._check_finite()
-
-    def _list_root(self, order: ListRoot) -> None:
-        self.client.enter(messages.PATIENT)
-        try:
-            if order.plan is not None:
-                self._checkpoints.abandon_after(order.plan.to, order.term, order.plan)
-            self.client.send(RootListing(self._checkpoints.stored_steps()))
-        except WaypostError as error:
-            self.client.send(RootListing(error=str(error)))
 
     def _keep_copies(self, order: CopyOrder | None) -> None:
         if order is not None:

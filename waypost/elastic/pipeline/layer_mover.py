@@ -17,33 +17,60 @@ from waypost.checkpoint.device.checksums import BLOCK_BYTES, Checksums, has_plai
 from waypost.checkpoint.torch_compat.tensors import address_of
 from waypost.elastic.pipeline.layers import MODEL, LocalLayers
 from waypost.elastic.pipeline.transport import P2PTransport
-from waypost.elastic.protocol.messages import HEAL, SETUP
-from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, LayerTask, Plan, Source, Version
+from waypost.elastic.protocol.messages import HEAL, SETUP, Note
+from waypost.elastic.protocol.plans import (
+    AVERAGE,
+    BUILD,
+    COPY,
+    LOAD,
+    TIE,
+    Copy,
+    LayerTask,
+    Plan,
+    Source,
+    Version,
+    is_abandoned,
+)
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import SerializedState, bytes_of, describe, deserialize, stream_offsets
+from waypost.runtime.memory import headroom
 
 _Key = tuple[int, Version]  # a layer, and its version
+# The guard's snapshots may take this share of the free memory, since the node's other workers copy at the same moment.
+_SHARE = 1 / 4
 
 
 class LayerMover:
     # Of the current generation, from `execute` on.
     _transport: P2PTransport
     _backup_pairs: list[tuple[int, int]]  # each stage's first rank, and the rank that keeps its snapshots
+    _takes_snapshots: bool
 
     def __init__(self, layers: LocalLayers, client: ControllerClient) -> None:
         self._layers, self._client = layers, client
         self._snapshots: dict[_Key, SerializedState] = {}
-        # What this worker has of the snapshot that is under way.
-        self._newest: dict[_Key, SerializedState] | None = None
+        self._is_under_way = False  # whether the present step has begun with a snapshot
         # This stage's part of that snapshot, until it is complete and has been sent.
         self._unsent: _Serializer | None = None
         # Whether a snapshot is copied while the step runs. That stops if the program writes a weight before a commit.
         self._defers = layers.device.type != "cpu"
+        self._has_warned = False
         self.is_due = False  # whether the next step begins with a snapshot
 
     def copies(self) -> list[Copy]:
         live = [Copy(layer, version, True) for layer, version in self._layers.versions.items()]
         return [*live, *(Copy(layer, version, False) for layer, version in self._snapshots)]
+
+    def discard_spoilt(self) -> list[Copy]:
+        """Never offer the live layers that hold NaN or infinity, and return those."""
+        versions = self._layers.versions
+        return [Copy(layer, versions.pop(layer), True) for layer in [*versions] if self._layers.diverged(layer)]
+
+    def discard_abandoned(self, rollbacks: list[Version]) -> None:
+        versions = self._layers.versions
+        for layer in [layer for layer, version in versions.items() if is_abandoned(version, rollbacks)]:
+            del versions[layer]
+        self.keep_only([version for _, version in self._snapshots if not is_abandoned(version, rollbacks)])
 
     def discard(self, layers: Sequence[int]) -> None:
         for layer in layers:
@@ -53,8 +80,11 @@ class LayerMover:
     def execute(self, plan: Plan, transport: P2PTransport, from_root: Callable[..., None]) -> int:
         """Send and receive layers in the plan's rounds, and return the bytes that came from other workers."""
         pairs = [(ranks[0], backup) for ranks, backup in zip(plan.layout.replicas, plan.backup_ranks, strict=True)]
-        # With one stage every rank has all layers, so there are no snapshots.
-        self._transport, self._backup_pairs, received = transport, pairs if len(pairs) > 1 else [], 0
+        # With one stage every rank has all layers. Snapshots that only the guard needs stay where they are taken.
+        is_backed_up = len(pairs) > 1 and self._client.config.policy.takes_snapshots
+        self._transport, self._backup_pairs, received = transport, pairs if is_backed_up else [], 0
+        takers = (ranks[end] for ranks in plan.layout.replicas for end in ((0,) if is_backed_up else (0, -1)))
+        self._takes_snapshots = transport.rank in takers
         for number, tasks in enumerate(plan.rounds):
             # Everything that a round sends is copied before the round overwrites anything.
             payloads: dict[Source, SerializedState] = {}
@@ -86,14 +116,14 @@ class LayerMover:
     def take_snapshot(self) -> None:
         """At the start of a step, begin a snapshot if one is due."""
         layers, infos = self._layers, self._layers.spec.description.layers
-        self._newest, self.is_due = {} if self.is_due else None, False
-        if self._newest is not None and any(first == self._transport.rank for first, _ in self._backup_pairs):
+        self._is_under_way, self.is_due = self.is_due, False
+        if self._is_under_way and self._takes_snapshots and self._make_room():
             wanted = [*(layer for layer in layers.own if not infos[layer].is_stateless), layers.shared]
             unchanging = {*map(address_of, layers.stepped_tensors())} if self._defers else ()
             states = {(layer, layers.versions[layer]): layers.state_of(layer) for layer in wanted}
             self._unsent = _Serializer(states, self._transport, unchanging)
             if self._unsent.is_ready:
-                self._keep(self._unsent.payloads)
+                self._snapshots |= self._unsent.payloads
 
     def send_snapshot(self, *, waits: bool = False) -> None:
         """Send the snapshot to its backup rank. Unless this `waits`, it does nothing while a GPU is being copied."""
@@ -101,7 +131,7 @@ class LayerMover:
             return
         serializer, self._unsent = self._unsent, None
         self._defers &= serializer.finish()
-        self._keep(parts := serializer.payloads)
+        self._snapshots |= (parts := serializer.payloads)
         for first, backup in self._backup_pairs:
             if first == self._transport.rank != backup:
                 self._transport.send(backup, f"snapshot/{first}", {key: tuple(part) for key, part in parts.items()})
@@ -111,19 +141,31 @@ class LayerMover:
 
     def receive_snapshots(self) -> None:
         """Receive the snapshots that this rank keeps. Call it before voting, so that a commit proves them whole."""
-        for first, backup in self._backup_pairs if self._newest is not None else ():
+        for first, backup in self._backup_pairs if self._is_under_way else ():
             if backup == self._transport.rank != first:
                 parts = self._transport.receive(f"snapshot/{first}")
-                self._keep({key: SerializedState(*part) for key, part in parts.items()})
+                self._snapshots |= {key: SerializedState(*part) for key, part in parts.items()}
 
-    def drop_older_snapshots(self) -> None:
-        if self._newest is not None:
-            self._snapshots = self._newest
+    def keep_only(self, versions: Collection[Version]) -> None:
+        self._snapshots = {key: serialized for key, serialized in self._snapshots.items() if key[1] in versions}
 
-    def _keep(self, parts: dict[_Key, SerializedState]) -> None:
-        assert self._newest is not None
-        self._snapshots |= parts
-        self._newest |= parts
+    def _make_room(self) -> bool:
+        """If memory is short, do without what only the guard needs. Returns whether to take the snapshot."""
+        layers, versions = self._layers, sorted({version for _, version in self._snapshots})
+        if self._client.config.policy.guard is None or (free := headroom()) is None:
+            return True
+        if sum(map(layers.nbytes, layers.own)) <= _SHARE * free[0]:
+            return True
+        if self._backup_pairs:
+            self.keep_only([version for version in versions if version[0] == versions[-1][0]])
+        if not self._has_warned:
+            self._has_warned = True
+            warning = (
+                "too little memory is free to keep older snapshots, so a rollback may find nothing to go back to; with "
+                "checkpoint=, each save is a state to go back to"
+            )
+            self._client.send(Note("no room for a copy", {}, warning))
+        return bool(self._backup_pairs)
 
     def _serialize_source(self, source: Source, how: str) -> SerializedState:
         layers = self._layers

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_128_hexdigest
 
 from waypost.checkpoint.options import count
+from waypost.checkpoint.state.scanning import NON_FINITE, ValueKinds, can_be_non_finite, is_always_finite, scan
 from waypost.checkpoint.state.statefuls import live_state, plain_names
 from waypost.elastic.protocol.plans import LayerInfo, ModelDescription, Version
 from waypost.elastic.worker.step import BUILDING, seed_generators
@@ -290,9 +291,17 @@ class LocalLayers:
         if layer in self.spec.kept:  # its factory still holds it, so it would stay on the GPU
             module.cpu()
 
-    def diverged(self) -> list[str]:
-        """The names of this stage's tensors that hold a NaN or infinity which their factories did not put there."""
-        return [name for layer in self.own if layer in self.modules for name in self._divergence[layer].diverged()]
+    def diverged(self, layer: int) -> list[str]:
+        """The layer's tensors and optimizer state that hold a NaN or infinity which its factory did not put there."""
+        if layer not in self.modules:
+            return []
+        names = self._divergence[layer].diverged()
+        for ref in self.refs([layer]):
+            for key, slot in self._slots_of(self.parameters[ref]).items():
+                is_dense = isinstance(slot, torch.Tensor) and slot.layout is torch.strided and can_be_non_finite(slot)
+                if is_dense and scan(slot) & (NON_FINITE if is_always_finite(str(key)) else ValueKinds.NAN):
+                    names.append(f"{OPTIMIZER}/{self.spec.name_of(*ref)}/{key}")
+        return names
 
     def stepped_tensors(self) -> list[torch.Tensor]:
         """This stage's dense parameters and optimizer state, which by the rules change only after a commit."""

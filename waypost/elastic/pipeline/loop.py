@@ -19,6 +19,7 @@ from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.plans import LayerInventory, StoredCheckpoint
+from waypost.elastic.protocol.rollbacks import ListRoot, first_term_of, next_step
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
@@ -28,6 +29,7 @@ from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import StepAttempt
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import CorruptError, MismatchError, NotFoundError, PeerError, StateError, UsageError, WaypostError
+from waypost.recovery.guard import from_lineage
 from waypost.runtime.memory import headroom
 
 T = TypeVar("T")
@@ -35,7 +37,9 @@ _CUT_SHORT = "a worker was lost meanwhile"
 
 
 class PipelineLoop(BaseLoop):
+    _rolls_back = True
     # Of the current generation.
+    _step: int  # that its layers are at. `number` differs in a worker that has left its loop
     _form: messages.Form
     _groups: NcclGroups
 
@@ -57,9 +61,10 @@ class PipelineLoop(BaseLoop):
         description = replace(description, digest=repr((description.digest, batches, total, sorted(state))))
         # For the next `Ready`. It also notes what this worker has found at the root since the last one.
         self._inventory = LayerInventory(description, batches.count, self._inbox.port, memory, is_on_cpu)
-        self._agreements = 0
+        self._agreements, self._saved_step = 0, -1
         self._bad_steps = 0  # how many steps in a row have had a loss or gradients that were not finite
         self._has_returned = False
+        self._is_checked = False  # whether the layers have been looked through since the worker was last in a group
         # Whether `Pipeline.state_dict` has sent this worker's layers to rank 0, whose value is then the job's.
         self.gave_model_away = False
         # An abort that came outside a step. The next step then starts out aborted.
@@ -137,7 +142,8 @@ class PipelineLoop(BaseLoop):
             return False
         attempt, self._attempt, self._was_left = self._attempt, None, True
         if attempt is None:
-            is_intact = all(version[0] == self.number for version in self.layers.versions.values())
+            history = self._checkpoints.history
+            is_intact = all(next_step(history, step) == self.number for step, _ in self.layers.versions.values())
         else:  # after a commit, the update may be half done
             is_intact = not attempt.committed and not attempt.roll_back()
         if not is_intact:
@@ -148,7 +154,7 @@ class PipelineLoop(BaseLoop):
         return repr([self.layers.digest(layer) for layer in self.layers.held if layer in self.layers.modules])
 
     def _diverged(self) -> list[str]:
-        return self.layers.diverged()
+        return [name for layer in self.layers.held for name in self.layers.diverged(layer)]
 
     def _discard_state(self) -> None:
         for layer in [*self.layers.modules, self.layers.shared]:  # the snapshots stay
@@ -174,14 +180,16 @@ class PipelineLoop(BaseLoop):
         stage = self.stage
         assert decision.outcome is not None
         self.layers.advance((self.number, stage.transport.generation))
-        stage.mover.drop_older_snapshots()
-        stage.mover.is_due, stage.steps_taken = decision.outcome.snapshot, stage.steps_taken + 1
-        is_finite = not decision.skipped and isfinite(stage.loss + stage.gradient_norm)
-        self._bad_steps = 0 if is_finite else self._bad_steps + 1
+        stage.mover.keep_only(decision.outcome.kept)
+        stage.steps_taken, self._step = stage.steps_taken + 1, self.number
+        self._order_snapshot(decision.outcome.snapshot)
+        self._bad_steps = 0 if decision.skipped or isfinite(stage.loss + stage.gradient_norm) else self._bad_steps + 1
         if self._bad_steps % DIVERGENCE_EVERY == 1:
             self._check_finite()
+        # A root whose only checkpoint is not finite could not be resumed. Later ones are checked in the background.
+        is_first = self._config.policy.guard is not None and stage.plan.parent is None and self._saved_step < 0
         try:
-            if decision.save:
+            if decision.save and (not is_first or self._check_finite()):
                 self._save()
         except Abort as abort:
             self._interruption = self._interruption or abort
@@ -189,6 +197,10 @@ class PipelineLoop(BaseLoop):
             self._leave_after_saves(waits_for_all=False)
         elif stage.steps_taken == 1 and self._config.checkpoint and not decision.save:
             self.collectively(self._prepare_to_save)
+
+    def _order_snapshot(self, is_due: bool) -> None:
+        """Have the next step begin with a snapshot. If a layer is not finite, the controller aborts that step."""
+        self.stage.mover.is_due = is_due and (self._config.policy.guard is None or self._check_finite())
 
     def _prepare_to_save(self) -> None:
         """Open the engine after a generation's first step, when no recovery waits and the optimizer has its state."""
@@ -200,7 +212,7 @@ class PipelineLoop(BaseLoop):
         try:
             if self._interruption is not None:
                 raise self._interruption
-            self._finish_saves()
+            self._finish_saves(is_last=waits_for_all and self._saved_step == self._step)
             if waits_for_all:
                 self.stage.transport.barrier("leaving the loop")
         except Abort as abort:
@@ -209,12 +221,17 @@ class PipelineLoop(BaseLoop):
             self._leave_group()
 
     def _next_order(self, done: bool) -> messages.ToWorker:
+        if self._config.policy.guard is not None and not self._is_checked:
+            spoilt = [*self._inventory.spoilt, *self.stage.mover.discard_spoilt()]
+            self._inventory, self._is_checked = replace(self._inventory, spoilt=spoilt), True
         copies = self.stage.mover.copies()
         inventory = replace(self._inventory, copies=copies, has_left=self._was_left, has_returned=self._has_returned)
         self.client.send(messages.Ready(self.number, done, self._fault, inventory=inventory))
         self._fault, self._inventory = "", replace(self._inventory, stored=None, root_error="", damaged="")
         order = self.client.receive()
         self._checkpoints.abort(PeerError(_CUT_SHORT))
+        if isinstance(order, ListRoot):
+            self._list_root(order)
         return order
 
     def _restore(self, order: messages.RestoreState) -> None:
@@ -228,7 +245,8 @@ class PipelineLoop(BaseLoop):
                 step, sample_order = manifest.step or 0, self._sample_order
                 self._checkpoints.warn_if_order_changed(step, manifest.metrics, sample_order)
                 metrics = {name: value for name, value in manifest.metrics.items() if name not in sample_order}
-                stored = StoredCheckpoint(step, url, list(manifest.lineage.events), metrics)
+                recoveries = [event for event in manifest.lineage.events if "guard" not in event]
+                stored = StoredCheckpoint(step, url, recoveries, metrics, from_lineage(manifest.lineage))
                 self._inventory = replace(self._inventory, stored=stored)
         except (MismatchError, UsageError):
             raise
@@ -253,7 +271,9 @@ class PipelineLoop(BaseLoop):
         rank, layout, stage = form.position.rank, plan.layout, self.stage
         stage.transport = transport = P2PTransport(client, self._inbox, self._downloads, form)
         self._form, self._groups, self._in_group = form, NcclGroups(), True
-        stage.plan, stage.lineage, stage.steps_taken, stage.mover.is_due = plan, plan.lineage, 0, plan.snapshot
+        stage.plan, stage.lineage, stage.steps_taken, self._step = plan, plan.lineage, 0, form.step
+        stage.mover.discard_abandoned(plan.rollbacks)
+        client.line, self._is_checked = form.line, False
         stage.loss = nan if plan.loss is None else plan.loss
         # A worker that has left its loop stays at its step, by which the controller tells whether that step stands.
         self.number, self._has_state = self.number if self._was_left else form.step, True
@@ -266,10 +286,12 @@ class PipelineLoop(BaseLoop):
             nbytes = stage.mover.execute(plan, transport, partial(self._load, plan.url))
             if rank < layout.size:
                 self._set_up_stage()
+                self._inventory = replace(self._inventory, spoilt=[])
+                self._order_snapshot(plan.snapshot)
                 if owes_save:
                     owes_save = False
                     self._save()
-                    self._finish_saves()
+                    self._finish_saves(is_last=form.purpose == messages.FINISH or self._has_returned)
             client.send(messages.Joined(form.generation, nbytes))
             if form.purpose == messages.FINISH:
                 client.enter(messages.MEETING)
@@ -319,13 +341,14 @@ class PipelineLoop(BaseLoop):
 
     def _save(self) -> None:
         """Collective. Save in the background. Rank 0 tells the controller how the save ends."""
-        stage, transport, step = self.stage, self.stage.transport, self._form.step + self.stage.steps_taken
-        is_first = transport.rank == 0
+        stage, transport, step = self.stage, self.stage.transport, self._step
+        is_first, self._saved_step = transport.rank == 0, step
         try:
             transport.check()
             self._open_checkpoints()
             parent = stage.plan.parent if is_first else None
-            self._checkpoints.begin_writing(transport.generation, parent, transport.run_abandonable)
+            term = first_term_of(self._form.line) + transport.generation
+            self._checkpoints.begin_writing(term, parent, transport.run_abandonable)
             self._checkpoints.save(step, self._metrics | self._sample_order, stage.lineage, reports=is_first)
         except (StateError, UsageError):
             raise
@@ -336,10 +359,10 @@ class PipelineLoop(BaseLoop):
             if not self._checkpoints.is_writing:
                 raise Abort(fault) from None
 
-    def _finish_saves(self) -> None:
-        """Wait for the pending saves, which need every member of the generation."""
+    def _finish_saves(self, is_last: bool) -> None:
+        """Wait for the pending saves, which need every member. After the last, what only the guard holds can go."""
         self._checkpoints.fence()
-        self._checkpoints.close(self.stage.transport.run_abandonable)
+        self._checkpoints.close(self.stage.transport.run_abandonable, is_saved=is_last)
 
 
 def _process_group(config: WorkerConfig, form: messages.Form, size: int) -> Any:

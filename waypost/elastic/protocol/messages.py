@@ -160,6 +160,7 @@ class Saved(Message, frozen=True):
     error: str = ""
     facts: dict[str, Any] = {}  # more fields for the event log
     is_hopeless: bool = False  # the store can never work as it is configured, so a retry cannot help
+    line: int = 0  # of the state that has been saved; a pipeline's save may end after a rollback
 
 
 class Restored(Message, frozen=True):

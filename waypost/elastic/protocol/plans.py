@@ -9,6 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from waypost.recovery.guard import GuardState
+
 # A layer's version: its step, and the generation that brought it there. Copies of one version are equal to the bit.
 Version = tuple[int, int]
 
@@ -19,6 +21,11 @@ COPY, BUILD, LOAD, AVERAGE, TIE = "copy", "build", "load", "average", "tie"
 def microbatches_in_flight(stages: int, swaps: bool) -> int:
     """How many microbatches in flight keep one replica of each stage busy. Swapped ones cross paths, and must wait."""
     return 2 * stages + 2 if swaps and stages > 1 else stages
+
+
+def is_abandoned(version: Version, rollbacks: list[Version]) -> bool:
+    """Whether the guard has gone back past `version`. Each of its `rollbacks` is a step, and the generation before."""
+    return any(version[0] > step and version[1] <= generation for step, generation in rollbacks)
 
 
 class LayerInfo(Struct, frozen=True):
@@ -49,6 +56,7 @@ class StoredCheckpoint(Struct, frozen=True):
     url: str
     lineage: list[dict[str, Any]]
     metrics: dict[str, float]
+    history: GuardState = GuardState()
 
 
 class LayerInventory(Struct, frozen=True):
@@ -60,6 +68,7 @@ class LayerInventory(Struct, frozen=True):
     memory: int  # in bytes: its device's memory or, with `shares_memory`, that of its whole node
     shares_memory: bool
     copies: list[Copy] = []
+    spoilt: list[Copy] = []  # those that hold NaN or infinity, and so are not among `copies`
     # In answer to an order to restore: the root's newest checkpoint, or why the root could not be read.
     stored: StoredCheckpoint | None = None
     root_error: str = ""
@@ -132,6 +141,7 @@ class Plan(Struct, frozen=True):
     # The last step's metrics and loss, which a new worker has not seen, and which a rollback changes.
     metrics: dict[str, float]
     loss: float | None
+    rollbacks: list[Version] = []  # for `is_abandoned`
     passes_to: list[int] = []  # the ranks to which this member forwards `addresses`
 
 
@@ -170,4 +180,5 @@ class Outcome(Struct, frozen=True):
     loss: float
     gradient_norm: float
     snapshot: bool  # whether to take a snapshot once the step is applied
+    kept: list[Version]  # the versions whose snapshots stay
     lineage: list[dict[str, Any]] | None = None  # sent only when it has changed

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import gathers, messages
-from waypost.elastic.protocol.rollbacks import NotFinite, next_step
+from waypost.elastic.protocol.rollbacks import ListRoot, NotFinite, RootListing, next_step
 from waypost.elastic.worker.audits import Auditor
 from waypost.elastic.worker.batches import BatchSchedule, LoadedBatches
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
@@ -26,7 +26,7 @@ from waypost.elastic.worker.device_watch import DeviceWatch
 from waypost.elastic.worker.orphan_board import Version
 from waypost.elastic.worker.step import BEFORE, Step, StepAttempt, seed_generators
 from waypost.elastic.worker.tracked import StepUndoLog, TrackedState
-from waypost.errors import StateError, UsageError, some_of
+from waypost.errors import StateError, UsageError, WaypostError, some_of
 
 # While one of a step's numbers stays NaN or infinite, the weights are checked once in this many steps.
 DIVERGENCE_EVERY = 100
@@ -275,6 +275,15 @@ class BaseLoop(ABC):
                 "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
             )
         return not names
+
+    def _list_root(self, order: ListRoot) -> None:
+        self.client.enter(messages.PATIENT)
+        try:
+            if order.plan is not None:
+                self._checkpoints.abandon_after(order.plan.to, order.term, order.plan)
+            self.client.send(RootListing(self._checkpoints.stored_steps()))
+        except WaypostError as error:
+            self.client.send(RootListing(error=str(error)))
 
     def _pass_left_out(self) -> None:
         """Go past the steps that a rollback has left out, and past their data."""

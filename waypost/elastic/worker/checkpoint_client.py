@@ -195,7 +195,7 @@ class CheckpointClient:
         handle = self._engine.save(step, metrics=metrics)
         if reports and self._is_first:
             self._last_step = step
-            self._reporter = start_daemon("waypost-saved", self._report_when_saved, step, handle)
+            self._reporter = start_daemon("waypost-saved", self._report_when_saved, step, self._client.line, handle)
 
     def snapshot(self, step: int, metrics: dict[str, float], *, block: bool) -> SaveHandle:
         assert self._engine is not None
@@ -303,7 +303,8 @@ class CheckpointClient:
                 continue
             try:
                 if url not in damaged:
-                    return url, locate(self._storage(url))[1].manifest
+                    manifest = locate(self._storage(url))[1].manifest
+                    return url, replace(manifest, lineage=run.history.lineage_of(manifest))
             except (errors.CorruptError, errors.NotFoundError) as error:
                 failure = failure or error
         if run.current:
@@ -314,10 +315,10 @@ class CheckpointClient:
             check_has_no_foreign(self._root, self._options.get("storage_options"))
         return None
 
-    def _report_when_saved(self, step: int, handle: SaveHandle) -> None:
+    def _report_when_saved(self, step: int, line: int, handle: SaveHandle) -> None:
         try:
             saved = handle.wait()
-            self._client.send(Saved(step, saved.durable_seconds, facts=facts_of(saved)))
+            self._client.send(Saved(step, saved.durable_seconds, facts=facts_of(saved), line=line))
         except errors.WaypostError as error:
             self.report_failure(step, error)
 

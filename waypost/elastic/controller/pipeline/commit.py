@@ -14,7 +14,7 @@ from waypost.elastic.controller.pipeline.origins import Origin, OriginFinder
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.controller.watchdog import MAX_SLOWED
 from waypost.elastic.protocol.messages import Commit, DiscardLayers, Retry, Vote
-from waypost.elastic.protocol.plans import Outcome, StageReport
+from waypost.elastic.protocol.plans import ModelDescription, Outcome, StageReport
 from waypost.errors import some_of
 from waypost.recovery.blame import Result, Try, copies_differ
 from waypost.recovery.guard import Reading, judge
@@ -25,9 +25,10 @@ _HINT = "clip with pipe.clip_grad_norm_, and change weights in the same way on e
 
 
 class PipelineCommitter(StepCommitter):
-    def __init__(self, components: Components, history: LayerHistory, planner: LayoutPlanner) -> None:
+    def __init__(self, components: Components, description: ModelDescription) -> None:
         super().__init__(components)
-        self._history, self._planner, self._commits = history, planner, 0
+        self.history = LayerHistory(self._state, description, self.rollbacks)
+        self.planner, self._commits = LayoutPlanner(self._state, self.history), 0
         self._finder = OriginFinder()
         # Of the present step: its last try's origins if it has been bad, and the suspects whose layers have moved.
         self._origins: list[Origin] | None = None
@@ -49,7 +50,7 @@ class PipelineCommitter(StepCommitter):
         return worker.number in self._state.workers and not worker.evict_reason
 
     def _try_of(self, generation: Generation, votes: list[Vote]) -> Try | None:
-        state, layout, reports, members = self._state, self._planner.layout, _reports_of(votes), generation.members
+        state, layout, reports, members = self._state, self.planner.layout, _reports_of(votes), generation.members
         assert layout is not None and self._guard.options is not None
         loss, count = _loss_of(reports)
         reading = Reading(loss, sqrt(_sum([*_squares_of(reports, count).values()])))
@@ -99,7 +100,7 @@ class PipelineCommitter(StepCommitter):
         return bool(_disputed([one.digests for one in reports]) or _disputed([one.tie_digests for one in reports]))
 
     def _discard_differing(self, generation: Generation, votes: list[Vote]) -> None:
-        state, layout, reports = self._state, self._planner.layout, _reports_of(votes)
+        state, layout, reports = self._state, self.planner.layout, _reports_of(votes)
         assert layout is not None
         differing: dict[Worker, list[int]] = {}
         suspects = {origin.worker for origin in self._origins or ()}
@@ -112,7 +113,7 @@ class PipelineCommitter(StepCommitter):
             for rank in (rank for rank, digest in digests.items() if digest != usual):
                 differing.setdefault(generation.members[rank], []).append(layer)
         if not differing:
-            layers = self._history.description.ties[_disputed([report.tie_digests for report in reports])[0]]
+            layers = self.history.description.ties[_disputed([report.tie_digests for report in reports])[0]]
             state.end(error=f"at step {state.step} a tied parameter differs in layers {some_of(layers)}; {_HINT}")
             return
         for worker, layers in differing.items():
@@ -125,7 +126,7 @@ class PipelineCommitter(StepCommitter):
         for rank, worker in enumerate(generation.members):
             if kept := [layer for layer, ranks in holders.items() if rank not in ranks]:
                 state.send([worker], DiscardLayers(kept))
-        self._history.snapshots = []
+        self.history.snapshots = []
         self._saves.distrust(generation.members[0])
         self.forget_tries()
         self._guard.forget_tries()
@@ -135,7 +136,7 @@ class PipelineCommitter(StepCommitter):
         return {"loss": _loss_of(_reports_of(votes))[0], **super()._metrics_of(votes)}
 
     def _completed(self, decision: Commit, generation: Generation, votes: list[Vote]) -> Commit:
-        state, history, layout, reports = self._state, self._history, self._planner.layout, _reports_of(votes)
+        state, history, layout, reports = self._state, self.history, self.planner.layout, _reports_of(votes)
         assert layout is not None
         loss, count = _loss_of(reports)
         is_summed = any(report.is_summed for report in reports)
@@ -148,10 +149,10 @@ class PipelineCommitter(StepCommitter):
         history.measure(reports, is_warm=generation.steps > 1)
         every, step, self._commits = state.policy.snapshot_every or 1, state.step, self._commits + 1
         # Early on the weights move fast, and there is no older copy yet.
-        is_due = step % every == 0 or (step < every and step.bit_count() == 1)
-        if snapshot := state.policy.takes_snapshots and is_due and not decision.regroup:
-            history.note_snapshot()
-        outcome = Outcome(loss, sqrt(_sum([*squares.values()])), snapshot, history.lineage if has_changed else None)
+        is_due = step // every > decision.step // every or (step < every and step.bit_count() == 1)
+        snapshot = not decision.regroup and history.orders_snapshot(len(layout.stages), is_due)
+        lineage = history.lineage if has_changed else None
+        outcome = Outcome(loss, sqrt(_sum([*squares.values()])), snapshot, history.kept, lineage)
         # Compare after the first step too, which exposes a loop that clips each stage by itself.
         compare = decision.compare or (self._commits == 1 and bool(state.policy.compare_every))
         speeds = _speeds_of(generation) if state.policy.balance else {}

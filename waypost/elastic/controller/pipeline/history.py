@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from math import fsum, isfinite, sqrt
 from typing import Any, NamedTuple
 
+from waypost.elastic.controller.rollback import Rollbacks
 from waypost.elastic.controller.state import ControllerState, Worker
-from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version
+from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version, is_abandoned
 from waypost.errors import some_of
+from waypost.recovery.divergence import is_copy_due, states_to_hold
+from waypost.recovery.guard import GuardState
 from waypost.recovery.policy import LR_BOOST, Repair, Rollback, Situation, body_of, choose
 
 _SMOOTHING = 0.2
 # Until its state is measured, an optimizer is taken to keep two tensors for each gradient.
 _TIMES_THE_GRADIENTS = 3
-_MAX_SNAPSHOTS = 32
+_MAX_SNAPSHOTS, _MAX_ROLLBACKS = 32, 64
 
 
 class CopyIndex:
@@ -55,13 +58,15 @@ class SnapshotRecord(NamedTuple):
     repairs: dict[int, Repair]
     metrics: dict[str, float]
     loss: float | None
+    history: GuardState
+    is_lasting: bool = True  # the workers that stay have all of it
 
 
 class LayerHistory:
     """Follows the job's layers through commits, snapshots, repairs and rollbacks, and measures what they cost."""
 
-    def __init__(self, state: ControllerState, description: ModelDescription) -> None:
-        self._state, self.description = state, description
+    def __init__(self, state: ControllerState, description: ModelDescription, rollbacks: Rollbacks) -> None:
+        self._state, self.description, self._rollbacks = state, description, rollbacks
         layers = description.layers
         self.shared = len(layers)  # the number of the extra layer that stands for what all workers share
         self.kinds = [layer.kind for layer in layers]
@@ -70,6 +75,7 @@ class LayerHistory:
         self.snapshots: list[SnapshotRecord] = []
         self.stored: StoredCheckpoint | None = None  # the root's newest undamaged checkpoint, when it was last listed
         self.damaged: list[str] = []
+        self.abandoned: list[Version] = []  # the guard's rollbacks, for `is_abandoned`
         self._settled: list[dict[str, Any]] = []  # the inexact recoveries that a committed step has followed
         self._repairs: dict[int, Repair] = {}  # by layer, those that no step has followed yet
         self._stages, self._norms = [range(len(layers))], [0.0]  # as of the last committed step
@@ -92,6 +98,26 @@ class LayerHistory:
         seconds = [self._seconds[at] for at in range(self.shared)] if is_measured else guesses
         gradients = [layer.trained_bytes for layer in layers]
         return LayerCosts(seconds, [size[0] for size in sizes], [size[1] for size in sizes], gradients, is_measured)
+
+    @property
+    def kept(self) -> list[Version]:
+        return sorted({version for one in self.snapshots for version in one.versions if version})
+
+    def index_of(self, workers: Iterable[Worker], is_for_guard: bool = False) -> CopyIndex:
+        """The workers' copies that may be used. Those that are taken only for the guard serve no other recovery."""
+        has_all = is_for_guard or self._state.policy.takes_snapshots
+
+        def counts(copy: Copy) -> bool:
+            is_wanted = has_all or copy.is_live or copy.version == self.versions[copy.layer]
+            return is_wanted and not is_abandoned(copy.version, self.abandoned)
+
+        return CopyIndex({worker: filter(counts, worker.inventory.copies) for worker in workers if worker.inventory})
+
+    def abandon_after(self, step: int) -> None:
+        """The guard goes back to `step`, so no later copy may ever be a source."""
+        earlier = [one for one in self.abandoned[1 - _MAX_ROLLBACKS :] if one[0] < step]
+        self.abandoned, self.stored = [*earlier, (step, self._state.generations)], None
+        self.snapshots = [one for one in self.snapshots if one.step <= step]
 
     def lost(self, copy_index: CopyIndex) -> list[int]:
         return [layer for layer in self.stateful if not copy_index.holders(layer, self.versions[layer])]
@@ -119,34 +145,56 @@ class LayerHistory:
         snapshot = next((one for one in reversed(self._whole(copy_index)) if one.step == step), None)
         if snapshot is not None:
             self.versions, self._settled, self._repairs = [*snapshot.versions], snapshot.lineage, {**snapshot.repairs}
-            metrics, self.loss = snapshot.metrics, snapshot.loss
+            metrics, self.loss, history = snapshot.metrics, snapshot.loss, snapshot.history
         else:
             self.versions = [(step, generation)] * len(self.versions)
             self._settled, self._repairs = self.stored.lineage if self.stored else [], {}
             metrics = self.stored.metrics if self.stored else {}
-            self.loss = metrics.get("loss")
-        self._state.metrics = metrics
+            self.loss, history = metrics.get("loss"), self.stored.history if self.stored else GuardState()
         self.snapshots = [one for one in self.snapshots if one.step <= step]
-        self._state.set_restored_step(step)
+        self._rollbacks.on_restored(step, history)
+        self._state.metrics = metrics
         return snapshot is not None
 
     def repair(self, repairs: Sequence[Repair], generation: int) -> None:
         for repair in repairs:
             self.versions[repair.layer], self._repairs[repair.layer] = (self._state.step, generation), repair
 
-    def note_snapshot(self) -> None:
-        state, others = self._state, [one for one in self.snapshots if one.versions != self.versions]
-        new = SnapshotRecord(state.step, [*self.versions], self._settled, {**self._repairs}, state.metrics, self.loss)
-        if len(others) == len(self.snapshots):
+    def note_lasting(self, copy_index: CopyIndex) -> None:
+        """A generation is about to train. `copy_index` has the copies of the workers that are not leaving."""
+        whole = {*map(id, self._whole(copy_index))}
+        self.snapshots = [one._replace(is_lasting=id(one) in whole) for one in self.snapshots]
+
+    def orders_snapshot(self, stages: int, is_due: bool) -> bool:
+        """Whether to take a snapshot now. Where recovery needs none, the guard has a rare one taken for itself."""
+        state, rollbacks = self._state, self._rollbacks
+        is_backed_up = state.policy.takes_snapshots and stages > 1
+        if not is_backed_up:
+            held = [one.step for one in self.snapshots if one.is_lasting]
+            is_due = rollbacks.is_on and is_copy_due(rollbacks.history, state.step, held)
+        if not is_due:
+            return False
+        same = [one for one in self.snapshots if one.versions == self.versions]
+        if is_backed_up and not same:
             state.log("snapshot", levels=["memory"])
-        self.snapshots = [*others[-_MAX_SNAPSHOTS:], new]
+        past = self._settled, {**self._repairs}, state.metrics, self.loss, rollbacks.history
+        # After steps that are left out, the layers are still those of the earlier step, which a rollback may need.
+        new = SnapshotRecord(same[0].step if same else state.step, [*self.versions], *past)
+        others = [one for one in self.snapshots if one.versions != self.versions]
+        self.snapshots = [*others[:2], *others[2:][-_MAX_SNAPSHOTS:], new]
+        return True
 
     def commit(self, step: int, generation: int, loss: float | None) -> bool:
         """Record a step that has been committed, or skipped if it has no `loss`. True if the lineage has changed."""
         has_changed = self.announce(loss, step)
         if self.snapshots and self.snapshots[-1].versions == self.versions:
-            # No worker votes before it has its part of a snapshot, and each then drops the older ones.
-            self.snapshots = [self.snapshots[-1]._replace(lineage=self._settled, repairs={})]
+            # No worker votes before it has its part of a snapshot, and has found that finite.
+            newest = self.snapshots[-1]
+            if newest.step == step:
+                newest = newest._replace(lineage=self._settled, repairs={})
+            by_step = {one.step: one for one in [*self.snapshots[:-1], newest] if one.is_lasting}
+            held = states_to_hold(self._rollbacks.history, step, by_step) if self._rollbacks.is_on else set()
+            self.snapshots = [*(by_step[one] for one in sorted(held - {newest.step})), newest]
         self.versions = [(self._state.step, generation)] * len(self.versions)
         self.loss = self.loss if loss is None else loss
         return has_changed

@@ -44,7 +44,7 @@ class LayoutPlanner:
         self.placed: list[Worker] = []  # its workers, by rank
         self.exposed: list[int] = []  # its stages that have one worker, whose loss would end the job
         self._only_saves = False  # whether it was made for a save, and so may have no room for training
-        self._trained: StageLayout | None = None  # the last layout that trained
+        self.trained: StageLayout | None = None  # the last layout that trained
         self._memories: dict[str, int] = {}  # by node, the most memory that a worker there has reported
         self._reported: set[object] = set()
 
@@ -65,7 +65,7 @@ class LayoutPlanner:
                 held[worker] = held[worker] & {*stage} or held[worker]
         reach = self._reach(len(workers))
         # A job that has waited for a replacement goes back to how it trained.
-        earlier = self._trained, last if only_saves or not self._only_saves else None
+        earlier = self.trained, last if only_saves or not self._only_saves else None
         if kept := next((one for one in earlier if one and one.size == len(workers)), None):
             stages, counts = kept.stages, [len(ranks) for ranks in kept.replicas]
         else:
@@ -110,7 +110,7 @@ class LayoutPlanner:
         """Log the layout that is about to train, and warn in advance of the layers that averaging could not repair."""
         state, history, layout = self._state, self._history, self.layout
         assert layout is not None
-        self._trained = layout
+        self.trained = layout
         workers = [[self.placed[rank].number for rank in ranks] for ranks in layout.replicas]
         state.log("layout", layers=[list(stage) for stage in layout.stages], workers=workers)
         policy, stages = state.policy.recovery, layout.stages

@@ -5,14 +5,17 @@ from typing import Any
 from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.pipeline.commit import PipelineCommitter
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
-from waypost.elastic.controller.pipeline.layouts import LayoutPlanner, backup_ranks_of
+from waypost.elastic.controller.pipeline.layouts import backup_ranks_of
+from waypost.elastic.controller.pipeline.rewinding import StageRewinder
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.saving import MAX_TRIES
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SAVE_ONLY, TRAIN
-from waypost.elastic.protocol.plans import Copy, ModelDescription, Plan
+from waypost.elastic.protocol.plans import Copy, ModelDescription, Plan, StageLayout
+from waypost.elastic.protocol.rollbacks import NotFinite, RootListing
 from waypost.errors import RecoveryError
+from waypost.recovery.guard import restarted
 from waypost.recovery.policy import Repair, Rollback
 
 _MAX_DAMAGED = 64
@@ -24,9 +27,9 @@ class PipelineMode(Mode):
         super().__init__(components)
         # The wait for enough workers counts from the first one that has described the model.
         self._rendezvous.waiting_since, self._rendezvous.has_reported_wait = self._state.now, False
-        self._history = LayerHistory(self._state, description)
-        self._planner = LayoutPlanner(self._state, self._history)
-        self._committer = PipelineCommitter(components, self._history, self._planner)
+        self._committer = committer = PipelineCommitter(components, description)
+        self._history, self._planner, self._rollbacks = committer.history, committer.planner, committer.rollbacks
+        self._rewinder = StageRewinder(components, self._history, self._rollbacks)
         self._copy_index = CopyIndex({})  # the layers that the ready workers have
         self._decision: Rollback | list[Repair] = []  # how to get the layers that they lack
         self._has_listed_root, self._root_error = False, ""  # since the last generation
@@ -58,7 +61,9 @@ class PipelineMode(Mode):
             worker.evict_reason = "it has left its loop at another step"
         # A worker that was verifying a checkpoint reports on the root only if it could not read it.
         is_listing = worker.state is WorkerState.RESTORING and (worker not in self._verifiers or inventory.root_error)
-        if inventory.damaged and inventory.damaged not in history.damaged:
+        if self._rewinder.take_answer(worker):
+            self._has_listed_root = False
+        elif inventory.damaged and inventory.damaged not in history.damaged:
             history.damaged, self._has_listed_root = [*history.damaged[-_MAX_DAMAGED:], inventory.damaged], False
             warning = f"passing over {inventory.damaged}: {ready.fault or inventory.root_error}"
             state.log("checkpoint damaged", warning, url=inventory.damaged)
@@ -78,8 +83,19 @@ class PipelineMode(Mode):
             self._committer.on_vote(worker, message)
         elif isinstance(message, messages.Joined):
             self._on_joined(worker)
+        elif isinstance(message, NotFinite | RootListing):
+            self._rewinder.on_report(worker, message)
+
+    def on_saved(self, worker: Worker, report: messages.Saved) -> None:
+        if not self._rollbacks.is_on:
+            super().on_saved(worker, report)
+        elif not report.error and report.line != self._saves.line:
+            pass  # the root has abandoned it
+        elif self._saves.record(worker, report) and self._state.non_finite_step is not None:
+            self._state.revoke(f"the save of step {report.step} holds NaN or infinity")
 
     def on_lost(self, worker: Worker) -> None:
+        self._rewinder.take_answer(worker)
         if worker in self._members:
             self._saves.excuse_last_save()
         if worker in self._verifiers and worker.state is WorkerState.RESTORING:
@@ -112,13 +128,17 @@ class PipelineMode(Mode):
                 self._end(released)
             return
         ready = [worker for worker in state.workers_in(WorkerState.READY) if worker.inventory]
+        if not self._is_plan_settled(ready):
+            return
         done = [worker for worker in ready if worker.done]
         left = [worker for worker in done if worker.inventory and worker.inventory.has_left]
         entered = [worker for worker in ready if worker.entered and not worker.has_failed]
         if done and self._rendezvous.give_up_if_some_go_on(done, entered):
             return
         has_returned = any(worker.inventory and worker.inventory.has_returned for worker in left)
-        if has_returned and self._saves.is_durable:
+        if done and not self._rollbacks.is_due:
+            self._rollbacks.check_ending()
+        if has_returned and self._saves.is_durable and not self._rollbacks.is_due:
             self._release(sorted(left, key=lambda worker: self._trained.get(worker.number, len(self._trained))))
             return
         chosen = self._pool.choose()
@@ -128,7 +148,7 @@ class PipelineMode(Mode):
         if self._pool.delays_first_generation(chosen) or not self._decide(ready):
             return
         chosen = self._pool.choose()
-        if isinstance(self._decision, Rollback) and self._decision.step != state.step:
+        if isinstance(self._decision, Rollback) and (self._decision.step != state.step or self._rollbacks.is_due):
             for worker in left:
                 worker.evict_reason = "it has left its loop at a step that is lost"
             for worker in done:
@@ -155,13 +175,28 @@ class PipelineMode(Mode):
         spare = min(spares, key=lambda worker: (not state.is_holder(worker), worker.node == suspect.worker.node))
         return [spare if worker is suspect.worker else worker for worker in chosen]
 
+    def _is_plan_settled(self, ready: list[Worker]) -> bool:
+        """Plan and record the guard's rollback, if one is due. False while that is under way."""
+        if self._rollbacks.is_on:
+            self._rewinder.judge(ready, copy_index := self._history.index_of(ready, is_for_guard=True))
+            if not self._rewinder.is_settled(ready, copy_index):
+                self._note_holders(ready, needs_all=True)
+                if not ready:
+                    self._rendezvous.wait(is_saved=True)
+                return False
+        return not self._state.ended
+
     def _decide(self, ready: list[Worker]) -> bool:
         """Decide where the lost layers come from. False if that has to wait, or if the job has ended."""
         state, history = self._state, self._history
-        copy_index = self._copy_index = CopyIndex({w: w.inventory.copies for w in ready if w.inventory})
-        lost = history.lost(copy_index)
-        self._note_holders(ready, needs_all=bool(lost))
+        plan = self._rollbacks.plan
+        copy_index = self._copy_index = history.index_of(ready, is_for_guard=plan is not None)
+        lost = bool(plan or history.lost(copy_index))
+        self._note_holders(ready, needs_all=lost)
         self._has_listed_root &= self._saves_before_listing == self._saves.successes
+        if plan and plan.to in history.snapshot_steps(copy_index):
+            self._decision = Rollback(plan.to)
+            return True
         if lost and state.policy.saves and not self._has_listed_root:
             if ready:
                 self._saves_before_listing, self._verifiers = self._saves.successes, set()
@@ -171,11 +206,20 @@ class PipelineMode(Mode):
             else:
                 self._rendezvous.wait(is_saved=True)
             return False
+        stored_step = history.stored.step if history.stored else None
+        if plan:
+            # What it chose may have been lost since. An older state does as well, as the same steps are left out.
+            if not (steps := history.snapshot_steps(copy_index) + ([] if stored_step is None else [stored_step])):
+                state.end(error=f"the training has diverged at step {state.step}, and step {plan.to} is lost")
+                return False
+            self._decision = Rollback(max(steps))
+            return not self._start_verification(ready)
         try:
-            self._decision = history.choose(copy_index, history.stored.step if history.stored else None)
+            self._decision = history.choose(copy_index, stored_step)
         except RecoveryError as error:
             state.give_up(f"{error}; {self._root_error}" if self._root_error else str(error))
             # The policy forbids training on from so old a snapshot, but it is worth saving if the root is older.
+            copy_index = self._copy_index = history.index_of(ready, is_for_guard=True)
             self._decision = Rollback(max(history.snapshot_steps(copy_index), default=0))
             if not state.policy.saves or self._decision.step <= (state.durable or 0):
                 state.end()
@@ -212,7 +256,7 @@ class PipelineMode(Mode):
             return
         holders = state.holders()
         is_in_root = stored is not None and self._decision == Rollback(stored.step)
-        is_saved = not holders or self._saves.is_durable or is_in_root
+        is_saved = not holders or (self._saves.is_durable and not self._rollbacks.is_due) or is_in_root
         if not is_saved and not is_done and self._form_to_save(ready, SAVE_ONLY, is_final=bool(state.stopping)):
             return
         replacements = state.available_workers()
@@ -241,7 +285,7 @@ class PipelineMode(Mode):
             self._lacks_memory = True
             return False
         assert planner.layout is not None
-        is_first, layout = state.first_formed is None, planner.layout
+        is_first, layout, was_stopping = state.first_formed is None, planner.layout, bool(state.stopping)
         self._log_decision()
         if decision:
             self._committer.forget_tries()
@@ -255,18 +299,24 @@ class PipelineMode(Mode):
             # A later checkpoint is of steps that are about to be done again, and need not come out the same.
             state.durable = state.durable if (state.durable or 0) <= state.step else None
         members, self._members, self._is_interrupted = transfers.members, {*transfers.members}, False
-        if len(members) > layout.size and purpose != SAVE_ONLY:
+        # The step that has been restored may be one from which the guard goes further back, or at which it gives up.
+        is_barred = self._rollbacks.is_due or (purpose == TRAIN and state.stopping and not was_stopping)
+        if is_barred or (len(members) > layout.size and purpose != SAVE_ONLY):
             purpose = HAND_OVER
+        if self._changes_the_loss(layout, purpose):
+            self._guard.history = restarted(self._guard.history)
         save, is_for_saving = None, purpose in (SAVE_ONLY, FINISH)
         if not self._saves.is_durable and (is_for_saving or (purpose == TRAIN and self._saves_first())):
             save = self._saves.ask(members[0])
             history.warn_of_saving()
-        if snapshot := purpose == TRAIN and state.policy.takes_snapshots:
-            history.note_snapshot()
+        if purpose == TRAIN:
+            staying = [w for w in state.workers_in(WorkerState.READY) if not w.evict_reason]
+            history.note_lasting(history.index_of(staying, is_for_guard=True))
+        snapshot = purpose == TRAIN and history.orders_snapshot(len(layout.stages), is_due=True)
         addresses = [(w.hello.address, w.inventory.port) for w in members if w.hello and w.inventory]
         backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in members])
         url = history.stored.url if history.stored else ""
-        past = history.lineage, state.durable, state.metrics, history.loss
+        past = history.lineage, state.durable, state.metrics, history.loss, history.abandoned
         plan = Plan(layout, addresses, transfers.rounds, url, backup_ranks, snapshot, *past)
         self._purpose, self._has_listed_root, self._joined, self._released = purpose, False, set(), []
         for worker in members:
@@ -274,7 +324,10 @@ class PipelineMode(Mode):
             # once trained with, which are not done.
             worker.done, worker.entered = False, 0
         compare = is_first and bool(state.policy.compare_every)
-        generation = self._rendezvous.form(members, purpose, plan=plan, save=save, compare=compare)
+        generation = self._rendezvous.form(
+            members, purpose, plan=plan, save=save, compare=compare, **self._rollbacks.form_fields()
+        )
+        self._rewinder.on_formed()
         generation.stages = [[members[rank] for rank in ranks] for ranks in layout.replicas]
         if suspect is not None:
             self._guard.carry_over()
@@ -282,6 +335,12 @@ class PipelineMode(Mode):
             self._trained = generation.ranks
             planner.report()
         return True
+
+    def _changes_the_loss(self, layout: StageLayout, purpose: str) -> bool:
+        """Whether the loss is about to jump on purpose: layers are rebuilt, or CheckFree+ swaps other stages."""
+        last = self._planner.trained
+        swaps_others = purpose == TRAIN and layout.has_shadows and last is not None and last.cuts != layout.cuts
+        return swaps_others or (bool(self._decision) and not isinstance(self._decision, Rollback))
 
     def _saves_first(self) -> bool:
         """Whether to save before training on the new layout, because one more loss could end the job."""
@@ -298,7 +357,7 @@ class PipelineMode(Mode):
         state, decision = self._state, self._decision
         if isinstance(decision, Rollback) and not any(self._history.versions):
             state.log("restored", step=decision.step)
-        elif decision:
+        elif decision and self._rollbacks.plan is None:
             methods = ["exact"] if isinstance(decision, Rollback) else sorted({repair.method for repair in decision})
             lost = [layer for layer in self._history.lost(self._copy_index) if layer != self._history.shared]
             state.log("layers lost", layers=lost, methods=methods)
@@ -322,12 +381,14 @@ class PipelineMode(Mode):
             return {}
         copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
         backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in placed])
+        # The newest snapshot may still be on its way.
+        arrived = [one for one in history.snapshots if one.versions != history.versions] or history.snapshots
+        snapshot = arrived[-1] if arrived and state.policy.takes_snapshots else None
         for layer in history.stateful:
             if version := history.versions[layer]:
                 for rank in layout.holders_of(layer):
                     copies[placed[rank]].append(Copy(layer, version, True))
-            # The newest snapshot may still be on its way.
-            if history.snapshots and (version := history.snapshots[0].versions[layer]):
+            if snapshot and (version := snapshot.versions[layer]):
                 for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
                     for rank in (layout.replicas[stage][0], backup_ranks[stage]):
                         copies[placed[rank]].append(Copy(layer, version, False))
