@@ -147,8 +147,9 @@ class Rewinder:
             self._saves.distrust(worker.partners[0])
             warning = f"{worker} alone has NaN or infinity in {some_of(report.names)}, so its replica is replaced"
             state.log_about(worker, "replica differs", warning)
-            if not report.is_sudden:  # or else it has made a step bad, for which the guard names it anyway
-                self._guard.blame([worker], NON_FINITE_STATE)
+        # The step that they have made bad says nothing about the partners who gathered their shards.
+        self._guard.forget_tries()
+        self._guard.blame([*found], NON_FINITE_STATE)
         self._saves.is_in_doubt |= state.non_finite_step is not None
 
     def _decide(self, ready: list[Worker]) -> GuardRollback | None:

@@ -10,10 +10,8 @@ from waypost.elastic.worker.reduction import as_real
 
 def norm_of(tensor: torch.Tensor) -> torch.Tensor:
     """Its norm as a tensor on the same device, added up in at least fp32."""
-    flat = as_real(tensor.detach().reshape(-1))
-    if flat.is_cpu and flat.itemsize >= 4:
-        return torch.dot(flat, flat).sqrt()  # several times faster there than `vector_norm`
-    norm: torch.Tensor = torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32))
+    real = as_real(tensor.detach())
+    norm: torch.Tensor = torch.linalg.vector_norm(real, dtype=torch.promote_types(real.dtype, torch.float32))
     return norm
 
 
