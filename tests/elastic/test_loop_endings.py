@@ -154,8 +154,8 @@ def test_with_no_checkpoint_the_error_that_lost_the_state_is_the_one_raised(fork
         elastic.run(counting(9, at(2, "between", out_of_memory)))
 
 
-def test_a_save_that_is_not_finite_ends_the_job_and_is_not_resumed_from(forked, tmp_path):
-    options = {"checkpoint": tmp_path / "root", "save_every": 2}
+def test_without_the_guard_a_save_that_is_not_finite_ends_the_job_and_is_not_resumed_from(forked, tmp_path):
+    options = {"checkpoint": tmp_path / "root", "save_every": 2, "guard": False}
     with pytest.raises(waypost.JobError, match="the save of step 4 holds NaN"):
         elastic.run(counting(10**6, at(2, "applied", lambda job: job.state["model"].calls.fill_(torch.nan))), **options)
     result = elastic.run(counting(12), **options)
@@ -164,7 +164,7 @@ def test_a_save_that_is_not_finite_ends_the_job_and_is_not_resumed_from(forked, 
 
 
 def test_a_root_that_has_only_nan_is_refused_at_once(forked, tmp_path):
-    options = {"checkpoint": tmp_path / "root", "save_every": 2}
+    options = {"checkpoint": tmp_path / "root", "save_every": 2, "guard": False}
     with pytest.raises(waypost.JobError, match="diverged"):
         elastic.run(counting(10**6, at(0, "applied", lambda job: job.state["model"].calls.fill_(torch.nan))), **options)
     with pytest.raises(waypost.JobError, match=r"nothing to resume from.*NaN") as caught:
@@ -211,8 +211,10 @@ def test_without_the_guard_a_nan_loss_ends_the_job_and_the_next_resumes_from_bef
 
 
 def test_nan_that_no_metric_shows_is_no_success(forked):
+    train = counting(3, at(1, "applied", lambda job: job.state["model"].calls.fill_(torch.nan)))
     with pytest.raises(waypost.JobError, match="model/calls hold NaN"):
-        elastic.run(counting(3, at(1, "applied", lambda job: job.state["model"].calls.fill_(torch.nan))))
+        elastic.run(train, guard=False)
+    assert elastic.run(train).value == 2
 
 
 def test_what_training_froze_stays_frozen_after_a_resume(forked, tmp_path):

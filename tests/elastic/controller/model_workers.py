@@ -170,6 +170,9 @@ class ModelWorker:
         if len(self.history) == self.world.plan.bug_step:
             raise Bug("always")
 
+    def apply(self, decision):
+        self.history, self.compare = (*self.history, decision.generation), decision.compare
+
     def vote(self, generation, number, digest):
         """Reduce and vote until the step is committed."""
         decision, turn = None, 0
@@ -188,7 +191,11 @@ class LoopWorker(ModelWorker):
     """It mirrors waypost/elastic/data_parallel/loop.py."""
 
     def run(self):
-        plan, self.fault, self.released, self.compare = self.world.plan, "", False, False
+        self.fault, self.released, self.compare = "", False, False
+        yield from self.loop()
+
+    def loop(self):
+        plan = self.world.plan
         while not (self.holds and len(self.history) >= plan.total):
             if self.group is None:
                 yield from self.await_orders(done=False)
@@ -222,7 +229,7 @@ class LoopWorker(ModelWorker):
         except Abort as abort:
             self.fault = self.leave_group(abort)
             return False
-        self.history, self.compare = (*self.history, generation), decision.compare
+        self.apply(decision)
         yield from self.busy("committed", 0.05, messages.BETWEEN_STEPS)
         if decision.save and self.group.workers[0] is self:
             self.save(decision.save)
@@ -237,6 +244,9 @@ class LoopWorker(ModelWorker):
         self.world.chaos.visit(self, "ready", 0.02)
         while type(order := (yield from self.receive())) is messages.Save:
             self.save(order)
+        yield from self.obey(order, done)
+
+    def obey(self, order, done):
         if type(order) is messages.RestoreState:
             assert not self.history, "an empty root would leave a trained state for step 0"
             self.history, self.flaw = self.world.root.history, 0

@@ -181,6 +181,10 @@ class ShardWorker(ModelWorker):
         if plan.set_up_fails and len(self.world.referee.line) >= plan.bug_step:
             raise Bug("always")
         yield from self.with_partners()
+        yield from self.loop()
+
+    def loop(self):
+        plan = self.world.plan
         while self.is_kept or not (self.holds and len(self.history) >= plan.total):
             if self.group is None:
                 yield from self.await_orders(done=False)
@@ -211,7 +215,8 @@ class ShardWorker(ModelWorker):
         self.holds = False
         yield from self.busy("committed", 0.05, messages.BETWEEN_STEPS)
         yield from self.with_partners()  # as in clipping
-        self.history, self.holds, self.compare = (*self.history, generation), True, decision.compare
+        self.holds = True
+        self.apply(decision)
         if self.group.workers[0] in self.team.workers:
             if decision.snapshot:
                 self.world.root.take_snapshot(self, decision.term)
@@ -238,6 +243,9 @@ class ShardWorker(ModelWorker):
         self.world.chaos.visit(self, "ready", 0.02)
         while type(order := (yield from self.receive())) is messages.Save:
             self.save(order)
+        yield from self.obey(order, done)
+
+    def obey(self, order, done):
         if type(order) is messages.RestoreState:
             assert not self.has_joined, "an empty root would leave a trained state for step 0"
             assert not done

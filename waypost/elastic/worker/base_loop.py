@@ -93,6 +93,7 @@ class BaseLoop(ABC):
         self._warned: set[str] = set()
         self._attempt: StepAttempt | None = None
         self._retry: messages.Retry | None = None  # the guard's order for the next attempt
+        self._was_vetoed = False  # the present step has been
         # Whether an optimizer has stepped in this step. A step's number here would recompile a compiled optimizer.
         self._is_applied = False
         self._hooks = [
@@ -260,7 +261,7 @@ class BaseLoop(ABC):
             self._release(order)
         elif isinstance(order, messages.Form):
             self.client.generation, self._retry = order.generation, None
-            self._checkpoints.history = order.history
+            self._checkpoints.history, self._was_vetoed = order.history, False
             self._join(order)
             self.client.line = order.line
 
@@ -313,7 +314,8 @@ class BaseLoop(ABC):
                 self._leave_group(attempt.abort)
             else:
                 self._retry, self._compare = veto, veto.compare or (attempt.is_audit and self._compare)
-                if self._rolls_back and veto.tries == 1:
+                if self._rolls_back and not attempt.is_audit and not self._was_vetoed:
+                    self._was_vetoed = True
                     self._check_finite(is_sudden=True)
             return
         if attempt.failed and self.tracked.optimizers and not self._is_applied:
@@ -327,7 +329,8 @@ class BaseLoop(ABC):
             changed = some_of(sorted(map(str, self.state.keys() ^ self._names)))
             raise UsageError(f"job.state has gained or lost {changed}; give job.track() every name, with a first value")
         # A spike that is committed may overflow the optimizer's state, and yet leave the weights finite.
-        if self._rolls_back and (decision.check or decision.skipped or attempt.retry is not None):
+        was_vetoed, self._was_vetoed = self._was_vetoed, False
+        if self._rolls_back and (decision.check or decision.skipped or was_vetoed):
             self._check_finite(is_sudden=True)
         self._after_commit(decision)
 
