@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -212,13 +213,31 @@ def test_the_fsdp_rank_that_flips_a_bit_is_named_and_not_the_owner_of_that_shard
     assert_identical(result.value, elastic.run(train, workers=size, **options).value)
 
 
+def scheduling_dropout(job, pipe, step, moment):
+    """The factories know nothing of this."""
+    for module in pipe.layers.values() if moment == "start" else ():
+        if isinstance(module, layers.Block):
+            module.drop.p = 0.1 * step.number
+
+
 @pytest.mark.parametrize(("workers", "stages"), [(3, 3), (4, 2)])
 def test_a_pipelines_wrong_worker_is_named_even_if_it_is_its_stages_only_one(forked, tmp_path, workers, stages):
-    train = layers.trainer(5, Setup(blocks=4, is_tied=True, is_noisy=True), stages=stages)
-    spoilt = starting_together(tmp_path, workers, faulty(train, {1}, since=3))
+    trainer = partial(layers.trainer, 5, Setup(blocks=4, is_tied=True, is_noisy=True), scheduling_dropout)
+    spoilt = starting_together(tmp_path, workers, faulty(trainer(stages=stages), {1}, since=3))
     result = elastic.run(spoilt, workers=workers, guard=GUARD, deterministic=True)
     first = events_of(result, "audit")[0]
     assert named(result) == [(1, 3)] and (first["exact"], first["passes"]) == (workers, 1)
-    plain = elastic.run(layers.trainer(5, Setup(blocks=4, is_tied=True, is_noisy=True)), deterministic=True)
+    plain = elastic.run(trainer(), deterministic=True)
     assert_identical(result.value[0], plain.value[0])
     assert metrics_of(result) == metrics_of(plain)
+
+
+def test_a_copy_tells_which_of_a_stages_two_replicas_is_right(forked, tmp_path):
+    def disturb(job, pipe, step, moment):
+        if (step.number, moment) == (3, "start") and 1 in pipe.layers and training.is_first(tmp_path, "fault"):
+            pipe.layers[1].up.bias.register_hook(flip)
+            job.log("culprit", worker=job.worker)
+
+    train = starting_together(tmp_path, 4, layers.trainer(4, Setup(blocks=4, is_noisy=True), disturb, stages=2))
+    result = elastic.run(train, workers=4, guard=GUARD)
+    assert named(result) == [(training.logged(result, "culprit")[0]["worker"], 3)]

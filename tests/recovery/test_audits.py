@@ -66,6 +66,18 @@ def test_two_workers_that_each_keep_to_their_result_are_a_tie(other):
     assert (verdict.wrong, verdict.undecided, verdict.passed) == ({}, {0, 1}, set())
 
 
+def test_of_two_the_sound_one_is_not_named_for_its_kernels():
+    assert audit(lambda n: result("rounded") if n == 5 else right(n), flipped)[0].undecided == {0, 1}
+    for stuck in (result("nan", nan), Result(0, "work", "setup", "zero", (0.0, 0.0))):
+        verdict, _ = audit(result, lambda _, stuck=stuck: stuck)
+        assert (verdict.wrong, verdict.undecided) == ({}, {0, 1})
+
+
+def test_a_stand_in_breaks_a_tie_and_is_never_named():
+    assert [*audit(right, flipped, lambda _: result(is_stand_in=True))[0].wrong] == [1]
+    assert not audit(right, right, lambda _: result("other", is_stand_in=True))[0].wrong
+
+
 def test_workers_that_agree_with_each_other_are_not_named():
     verdict, _ = audit(right, right, right, flipped, flipped)
     assert (verdict.wrong, verdict.undecided) == ({}, {3, 4})

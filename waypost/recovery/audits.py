@@ -29,6 +29,7 @@ class Result(Struct, frozen=True, array_like=True):
     digest: str
     norms: tuple[float, ...]
     is_mixed: bool = False  # other workers' results have gone into it, so it is judged only if theirs are right
+    is_stand_in: bool = False  # it may differ for good reason, so it can only bear out another
 
     @property
     def is_finite(self) -> bool:
@@ -116,9 +117,14 @@ def _judge_part(verdict: Verdict, part: Results, layer: int | None) -> None:
         if finding.is_open and layer is not None:
             verdict.again.add(layer)
         for worker, places in finding.proven.items():
+            if results[worker][-1].is_stand_in:
+                continue
             # Broken devices do not agree with each other. Workers whose software differs from the rest's do.
             if not finding.has_majority or any(givers[results[worker][at].digest] > 1 for at in places):
                 verdict.undecided.add(worker)
+            # A device that is stuck at NaN or zero never disagrees with itself, and is no witness.
+            elif len(results) == 2 and not all(0 < hypot(*own[-1].norms) < inf for own in results.values()):
+                verdict.undecided.update(results)
             else:
                 verdict.wrong[worker] = max(verdict.wrong.get(worker, 0.0), *errors[worker])
     compared = finite if findings[0][1].has_majority else finite & exact
@@ -149,12 +155,13 @@ def _weigh(labels: Mapping[int, Sequence[Hashable]], are_bits: bool) -> _Finding
     if len(counts) == 1:
         return _Finding()
     total, ((usual, most), (_, second)) = counts.total(), counts.most_common(2)
-    # One worker of two that always gets the same bits is believed, if the other does not.
-    if 2 * most < total or (2 * most == total and not (are_bits and most > second)):
+    # Half will do if the rest are scattered. So of two workers, one that keeps disagreeing with itself is outvoted.
+    if 2 * most < total or (2 * most == total and not (are_bits and most >= 2 * second)):
         passes = max(map(len, labels.values()))
-        if len(labels) > 2 or any(len({*own}) > 1 for own in labels.values()):
+        if len(labels) > 2 or not any(len({*own}) == 1 for own in labels.values()):
             # It takes a second pass to know how much the norms vary by themselves.
             return _Finding(is_open=passes == 1 and not are_bits, varies=True, has_majority=False)
+        # One of two has always got the same, and the other has never got that.
         if 2 / comb(total, passes) > CHANCE:
             return _Finding(is_open=True, has_majority=False)
         return _Finding(has_majority=False, proven={worker: [] for worker in labels})

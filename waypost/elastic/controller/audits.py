@@ -29,6 +29,7 @@ _UNCHECKED = (
 class Audits:
     def __init__(self, components: Components) -> None:
         self._state, self._pool, self._guard = components.state, components.pool, components.guard
+        self._budget = components.budget
         # The generation and step of the audit that is under way, its passes so far, and the one that is coming in.
         self._place: tuple[int, int] | None = None
         self._passes: list[audits.Results] = []
@@ -58,7 +59,7 @@ class Audits:
             generation.shifts.append(0)
             # Replicas whose weights differ are not compared here, so the step's votes are to find those.
             compare = bool(state.policy.compare_every) and len(verdict.passed) < len(generation.members)
-            order = Retry(generation.number, state.step, generation.tries, 0, compare, sorted(verdict.again))
+            order = Retry(generation.number, state.step, generation.tries, 0, compare, audit=sorted(verdict.again))
             state.send(generation.members, order)
 
     def _conclude(self, generation: Generation, verdict: audits.Verdict) -> None:
@@ -68,6 +69,8 @@ class Audits:
             worker.audited_at = state.step if worker.number in verdict.passed else worker.audited_at
         if verdict.wrong:
             self._on_wrong([worker for worker in members if worker.number in verdict.wrong], verdict)
+            # Or a job whose every new worker gets the same faulty device would never end.
+            self._budget.record_setback("new workers keep failing their audits", generation.formed)
         elif not verdict.undecided:
             self._on_passed(members, verdict)
         elif not self._call_in_spare(members):
@@ -99,6 +102,8 @@ class Audits:
             warning += self._advice(since, is_small)
             facts = {"workers": [worker.number], "since": since, "error": error if isfinite(error) else str(error)}
             state.log_about(worker, "audit failed", warning, passes=len(self._passes), **facts)
+        if self._since(wrong) == state.step:
+            self._pool.note_brief_stay()
         self._guard.convict(wrong, AUDIT)
 
     def _call_in_spare(self, members: list[Worker]) -> bool:

@@ -4,13 +4,14 @@ A layer's input comes from one rank, and the gradient of its output is drawn fro
 rank that made it. A stage with too few replicas lends its weights to other ranks, one layer at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from itertools import chain
 from math import sqrt
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from waypost.checkpoint.torch_compat.quantised import plain_tensors
@@ -19,8 +20,11 @@ from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.plans import StageLayout
 from waypost.elastic.worker.audits import Auditor, Fingerprint, describe_modules
 from waypost.elastic.worker.step import seed_generators
-from waypost.elastic.worker.tracked import hash_of
+from waypost.elastic.worker.tracked import hash_of, without_repeats
 from waypost.recovery.audits import Result, witnesses
+
+# Runs one of the transport's calls that receive, with a key, and counts that as a wait for other stages.
+Receive = Callable[[Callable[[str], Any], str], Any]
 
 
 class StageAudit:
@@ -32,71 +36,88 @@ class StageAudit:
         self._inputs: dict[int, Activations] = {}
 
     def run(
-        self,
-        again: Sequence[int],
-        load: Callable[[], tuple[Any, Any]],
-        receive: Callable[[Callable[[str], Any], str], Any],
-        key: tuple[int, int],
+        self, again: Sequence[int], load: Callable[[], tuple[Any, Any]], receive: Receive, key: tuple[int, int]
     ) -> list[Result]:
-        """Run all layers, or only those in `again`. `load` gives the microbatch, and `key` its seed and step."""
-        transport, last, results = self._transport, self._runner.layers.shared - 1, []
+        """Run all layers, or only those in `again`. `load` gives the microbatch, and `key` has its seed and step."""
+        last, results = self._runner.layers.shared - 1, []
         for layer in again or range(last + 1):
             replicas = self._replicas_of(layer)
-            ranks = witnesses(replicas, self._layout.size, bool(again))
-            if transport.rank not in ranks:
+            if self._transport.rank not in (ranks := witnesses(replicas, self._layout.size, bool(again))):
                 continue
-            transport.check()
+            self._transport.check()
             given, target = load() if layer in (0, last) else (None, None)
             given = self._input_of(layer, ranks, receive) if layer else given
-            is_lent = len(ranks) > len(replicas)
-            module = self._copy_of(layer, ranks, receive) if is_lent else self._runner.layers.modules[layer]
-            state, caches = describe_modules([*module.modules()])
-            inputs = hash_of([*module.parameters()]), state
-            seed_generators(*key, 0, layer)
-            output, saved = self._runner.forward(layer, given, target, module)
-            if not again and transport.rank == ranks[0] and isinstance(output, Activations):
-                passed_on = output.structure, [tensor.detach().clone() for tensor in output.tensors], output.needs_grad
-                transport.send(self._replicas_of(layer + 1)[0], f"output/{layer}", passed_on)
-            grads = [torch.ones_like(output.loss)] if isinstance(output, LossValue) else map(_any_grad, saved.outputs)
-            input_grads = self._runner.backward(saved, [*grads])
-            found = Fingerprint([*saved.outputs, *input_grads, *(p.grad for p in module.parameters())])
-            results.append(self._auditor.result(found, inputs, caches, layer=layer))
-            module.zero_grad()
+            passes_on = not again and self._transport.rank == ranks[0]
+            if len(ranks) > len(replicas):
+                # The stage's own ranks use copies too, since the program may have changed their modules.
+                copy = self._copy_of(layer, ranks, receive)
+                result = self._run(layer, copy, given, target, key, passes_on)
+                del copy  # which makes room for the next
+                torch.clear_autocast_cache()
+                results.append(replace(result, work=f"copy of {result.work}"))
+                # The modules of two replicas must agree as well, and a copy can tell which of them is right.
+                if len(replicas) == 1:
+                    continue
+                if self._transport.rank not in replicas:
+                    results.append(replace(result, is_stand_in=True))
+                    continue
+            results.append(self._run(layer, self._runner.layers.modules[layer], given, target, key, passes_on))
         return results
+
+    def _run(
+        self, layer: int, module: nn.Module, given: Any, target: Any, key: tuple[int, int], passes_on: bool
+    ) -> Result:
+        if layer:  # A layer may work in place. Copies also have the same strides and alignment on every rank.
+            given = given._replace(tensors=[t.clone(memory_format=torch.contiguous_format) for t in given.tensors])
+        state, caches = describe_modules([*module.modules()])
+        inputs = hash_of(module.parameters()), state
+        seed_generators(*key, 0, layer)
+        output, saved = self._runner.forward(layer, given, target, module)
+        if passes_on and isinstance(output, Activations):
+            copies = [tensor.detach().clone() for tensor in output.tensors]
+            following = self._replicas_of(layer + 1)[0]
+            self._transport.send(following, f"output/{layer}", (output.structure, copies, output.needs_grad))
+        grads = [torch.ones_like(output.loss)] if isinstance(output, LossValue) else map(_any_grad, saved.outputs)
+        input_grads = self._runner.backward(saved, [*grads])
+        found = Fingerprint([*saved.outputs, *input_grads, *(parameter.grad for parameter in module.parameters())])
+        module.zero_grad()
+        return self._auditor.result(found, inputs, caches, layer=layer)
 
     def _replicas_of(self, layer: int) -> range:
         return self._layout.replicas[self._layout.stage_of(layer)]
 
-    def _input_of(
-        self, layer: int, ranks: list[int], receive: Callable[[Callable[[str], Any], str], Any]
-    ) -> Activations:
+    def _input_of(self, layer: int, ranks: list[int], receive: Receive) -> Activations:
         transport = self._transport
         if transport.rank == ranks[0]:
             if layer not in self._inputs:
                 self._inputs[layer] = Activations(*receive(transport.receive, f"output/{layer - 1}"))
             for rank in ranks:
                 transport.send(rank, f"input/{layer}", tuple(self._inputs[layer]))
-        structure, tensors, needs_grad = receive(transport.receive, f"input/{layer}")
-        # A layer may work in place. Copies also have the same strides and alignment on every rank.
-        return Activations(structure, [t.clone(memory_format=torch.contiguous_format) for t in tensors], needs_grad)
+        return Activations(*receive(transport.receive, f"input/{layer}"))
 
-    def _copy_of(self, layer: int, ranks: list[int], receive: Callable[[Callable[[str], Any], str], Any]) -> nn.Module:
-        """A new module with the lead's weights. The lead uses one too, as the program may have changed its own."""
+    def _copy_of(self, layer: int, ranks: list[int], receive: Receive) -> nn.Module:
+        """A new module with the lead's weights and buffers."""
         layers, transport = self._runner.layers, self._transport
         # Each asks for the weights when it comes to them, so that no more than one layer's pile up there.
         transport.send(ranks[0], f"asks/{layer}/{transport.rank}", None)
         for rank in ranks if transport.rank == ranks[0] else ():
             receive(transport.receive, f"asks/{layer}/{rank}")
-            transport.send(rank, f"weights/{layer}", _weights_of(layers.modules[layer]))
+            live = layers.modules[layer]
+            # The buffers may change before they have been sent.
+            buffers = ((name, buffer.clone()) for name, buffer in live.named_buffers())
+            transport.send(rank, f"weights/{layer}", _plain(chain(live.named_parameters(), buffers)))
         module = layers.spec.build(layer)
         module = (deepcopy(module) if layer in layers.spec.kept else module).to(layers.device)
-        for ours, theirs in zip(_weights_of(module), receive(transport.receive, f"weights/{layer}"), strict=True):
-            ours.copy_(theirs)
+        theirs = receive(transport.receive, f"weights/{layer}")
+        for name, ours in _plain(chain(module.named_parameters(), module.named_buffers())).items():
+            if name in theirs and theirs[name].shape == ours.shape:  # a cache may have grown
+                torch.Tensor.copy_(*without_repeats(ours, theirs[name]))
         return module
 
 
-def _weights_of(module: nn.Module) -> list[Tensor]:
-    return [tensor.detach() for tensor in chain.from_iterable(map(plain_tensors, module.parameters()))]
+def _plain(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    found = ((name, plain_tensors(tensor)) for name, tensor in named if tensor.layout is torch.strided)
+    return {f"{name}/{at}": part.detach() for name, parts in found for at, part in enumerate(parts)}
 
 
 def _any_grad(output: Tensor) -> Tensor | None:
