@@ -1,5 +1,6 @@
 """`Checkpointer.steps` and `check` in one process, against a plain loop that leaves the bad steps out."""
 
+import errno
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ from torch import nn
 import waypost
 from tests.checkpoint.faults import listed, steps_in
 from tests.checkpoint.guarded import Faults, build, events, guarded, loss_of, plain, result, rows, train, update
+from tests.checkpoint.node_stores import folders_of, steps_on
 from tests.checkpoint.training import assert_same
 from waypost.checkpoint.save.slots import pool
 
@@ -96,6 +98,27 @@ def test_with_too_little_memory_the_root_holds_the_first_state(run_root, monkeyp
     monkeypatch.setattr(pool.SlotPool, "has_room_for", lambda *_: False)
     assert_same(guarded(run_root.url, 20, Faults(BAD), save_every=None), plain(20, BAD))
     assert steps_in(run_root) == [20]
+
+
+def test_when_memory_runs_short_a_held_state_makes_way_for_the_newest(run_root, monkeypatch, caplog):
+    def check_room(nbytes, folder, *, in_memory):
+        if len(folders_of(run_root.url)) >= 2:
+            raise OSError(errno.ENOSPC, "no room")
+
+    with waypost.Checkpointer(run_root.url, {"weight": torch.zeros(9)}) as ckpt:
+        for step in ckpt.steps(9):
+            monkeypatch.setattr(pool, "check_room", check_room)
+            ckpt.wait()
+            assert step in steps_on(run_root.url)
+            assert len(folders_of(run_root.url)) <= 2
+    assert "memory is short" in caplog.text
+
+
+def test_a_partial_restore_may_have_another_level_of_loss(run_root):
+    for total, loss, skip in ((40, 1.0, ()), (80, 50.0, "head")):
+        with waypost.Checkpointer(run_root.url, {"body": torch.zeros(1), "head": torch.zeros(1)}) as ckpt:
+            start = ckpt.restore(skip=skip).step
+            assert [step for step in ckpt.steps(total) if ckpt.check(loss=loss)] == [*range(start, total)]
 
 
 def test_a_preemption_ends_the_loop_and_the_next_start_goes_on(run_root):

@@ -1,6 +1,7 @@
 """`Checkpointer.steps` on real ranks: layouts, kills at every point of a rollback, and ranks that fail to check."""
 
 import os
+import shutil
 import signal
 from itertools import count
 
@@ -11,8 +12,11 @@ from torch import nn
 import waypost
 from tests.checkpoint.faults import steps_in
 from tests.checkpoint.guarded import Faults, build, events, guarded, plain, rows, train
+from tests.checkpoint.node_stores import die, folders_of, run_until_killed
 from tests.checkpoint.training import assert_same
+from tests.elastic.forked import ForkedCluster
 from tests.ranks import run_ranks, start_ranks
+from waypost import elastic
 from waypost.checkpoint.checkpointer import engine_of
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.guarding import StepGuard
@@ -178,3 +182,50 @@ def test_a_run_that_is_killed_at_each_point_of_its_rollbacks_ends_on_the_same_bi
     ):
         assert_same(found, expected)
     assert steps_in(run_root) == [20]
+
+
+def drifts(rank, url, folder, dies_at):
+    """The loss follows a weight that steps 20 to 35 push away. Each rank is a node with a memory of its own."""
+    weight, most = torch.zeros(()), 0
+    options = {"keep": 1, "node": rank, "staging_dir": folder / str(rank)}
+    with waypost.Checkpointer(url, {"weight": waypost.PerRank(weight)}, **options) as ckpt:
+        for step in ckpt.steps(44, save_every=None if dies_at else 4):
+            ckpt.check(loss=1 + weight)
+            weight += 5 if 20 <= step < 36 else 2**-20
+            if step % 8 == 0 or step == dies_at:
+                ckpt.wait()
+                most = max(most, len(folders_of(url, staging_dir=folder / str(rank))))
+            if step == dies_at:
+                die()
+    return weight.item(), most
+
+
+def test_an_aged_state_outlives_kills_and_a_lost_node_and_the_memory_is_bounded(run_root, tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+    for dies_at in (14, 28):
+        run_until_killed(2, drifts, run_root.url, tmp_path, dies_at)
+    shutil.rmtree(next((tmp_path / "1").iterdir()))
+    found = run_ranks(2, drifts, run_root.url, tmp_path, None)
+    rollback, *_ = events(run_root.url, "rollback")
+    assert (rollback["cause"], rollback["left_out"][0]) == ("diverged", 20)
+    left_out = {step for event in events(run_root.url, "rollback") for step in range(*event["left_out"])}
+    expected = sum(5 if 20 <= step < 36 else 2**-20 for step in range(44) if step not in left_out)
+    assert [weight for weight, _ in found] == [pytest.approx(expected)] * 2
+    assert max(most for _, most in found) <= 8
+    assert steps_in(run_root) == [44]
+    assert [folders_of(run_root.url, staging_dir=tmp_path / str(rank)) for rank in range(2)] == [[], []]
+
+
+def test_in_restart_mode_a_divergence_ends_the_job_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_HOME", str(tmp_path / "home"))
+    ForkedCluster(monkeypatch)
+
+    def program(job):
+        with open(tmp_path / "calls", "a") as calls:
+            calls.write("x")
+        guarded(job.checkpoint, 99, Faults(range(3, 99)), layout="ddp", guard=waypost.Guard(max_rollbacks=0))
+
+    with pytest.raises(waypost.JobError, match="has diverged at step 3"):
+        elastic.run(program, mode="restart", workers=2, checkpoint=tmp_path / "run")
+    assert (tmp_path / "calls").read_text() == "xx"

@@ -206,7 +206,7 @@ class Engine:
         """A `temporary` save is no step boundary, and the root keeps it only while it is held or is the newest."""
         if temporary:
             self.check_open()
-            return self._started(self._saver.save(self.state, step, metrics, pin, temporary=True))
+            return self._started(self._saver.save(self.state, step, metrics, pin, temporary=True), is_programs=False)
         if self.pass_boundary(step):
             return self._save_for_preemption(step, metrics, pin)
         return self._started(self._saver.save(self.state, step, metrics, pin))
@@ -223,7 +223,7 @@ class Engine:
     def copy_to_memory(self, step: int) -> SaveHandle:
         """Collective. A snapshot to roll back to. It is no step boundary, and is never skipped."""
         self.check_open()
-        return self._started(self._saver.copy(self.state, step, is_probe=False))
+        return self._started(self._saver.copy(self.state, step, is_probe=False), is_programs=False)
 
     def is_finite(self, step: int) -> bool:
         """Collective. Whether a checkpoint of the live state would be healthy. It waits for a copy of the state."""
@@ -465,11 +465,11 @@ class Engine:
                 observer.paused(handle)
         return self._started(handle)
 
-    def _started(self, handle: SaveHandle) -> SaveHandle:
+    def _started(self, handle: SaveHandle, *, is_programs: bool = True) -> SaveHandle:
         self.step, self._restored_options = self.step if handle.step is None else handle.step, None
         self.is_partly_restored = False
         self._saver.outcomes.raise_fatal(started=handle)
-        for observer in self._observers:
+        for observer in self._observers if is_programs else ():
             observer.started(self, handle)
         return handle
 
