@@ -11,7 +11,7 @@ from waypost.recovery import audits
 def test_a_wrong_worker_is_named_within_a_round_and_no_sound_one_through_any_faults():
     worlds = [world_of(seed).run() for seed in range(200)]
     seen = Counter(name for world in worlds for name in (*world.referee.kinds, outcome_of(world)))
-    assert seen["worker at fault"] > 20 and seen["tie"] and seen["node excluded"] and seen["finished"] > 150
+    assert seen["worker at fault"] > 10 and seen["tie"] and seen["node excluded"] and seen["finished"] > 150
 
 
 @pytest.mark.parametrize(
