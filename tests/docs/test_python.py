@@ -19,6 +19,7 @@ import waypost
 from tests.cli.calling import invoke
 from tests.docs.pages import PAGES, blocks, run_example
 from tests.elastic.forked import ForkedCluster
+from tests.elastic.training import trainer
 from tests.ranks import run_ranks, start_ranks
 from waypost import elastic
 
@@ -141,6 +142,14 @@ def test_an_elastic_loop(run, monkeypatch):
     ForkedCluster(monkeypatch)
     run(build=build, loss_of=loss_of, data=torch.arange(200) % 20)
     assert waypost.load("runs/a")["optimizer"]["head.bias"]["step"] == 4
+
+
+@example("audits.md", 0)
+def test_audits(run, monkeypatch):
+    ForkedCluster(monkeypatch)
+    names = {"waypost": waypost, "elastic": elastic, "train": trainer(3)}
+    result = run_example(run.page, run.number, names, smaller={"workers=8": "workers=2", "200": "2"})["result"]
+    assert [(event["step"], event["exact"]) for event in result.events if event["event"] == "audit"] == [(0, 2), (2, 2)]
 
 
 @example("replicas.md", 0)

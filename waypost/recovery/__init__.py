@@ -2,6 +2,7 @@
 
 For the layers that a pipeline has lost (docs/recovery.md), `policy` chooses a source and `rebuilding` works on the
 tensors. For bad steps (docs/bad-steps.md), `guard` judges one step and `divergence` decides on rollbacks.
+`audits` judges the workers by results that several have computed.
 """
 
 from waypost.recovery.policy import (
