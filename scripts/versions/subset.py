@@ -61,6 +61,7 @@ AREAS = {
         *_in("integrations/test_streams", "the_trainer_reaches_the_plain_loops_weights[2-lives1]"),
         *_in("integrations/test_accelerate", "a_killed_run_ends_as_one_never_stopped"),
         *_in("integrations/test_transformers_trainer", "a_killed_run_ends_as_one_never_stopped"),
+        *_in("integrations/test_trainer_bad_steps", "a_rollback_ends_as_a_loop_that_leaves_the_steps_out[iterable]"),
         *_in("integrations/test_lightning", "a_killed_fit_ends_with_the_same_weights"),
         *_in("integrations/test_dcp", "a_run_killed_in_a_save_ends_as_one_never_stopped"),
         *_in("integrations/test_ray_train", "restarted_workers_end_with_the_same_weights[2]"),

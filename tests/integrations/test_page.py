@@ -50,14 +50,18 @@ def test_no_block_is_left_out():
     assert [block.split()[1] for block in blocks(PAGE, "python")] == [f"waypost.integrations.{a}" for a in ADAPTERS]
 
 
-def with_accelerate(model):
+def with_accelerate(model, block=0):
     optimizer = model.configure_optimizers()
     names = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}
     step = {"...": "accelerator.backward(model(**batch)['loss']); optimizer.step()"}
     loader = torch.utils.data.DataLoader(DATA, 2)
     names |= {"accelerator": Accelerator(cpu=True), "model": model, "loader": loader, "epochs": 1}
-    assert len(blocks("accelerate.md", "python")) == 1
-    run_example("accelerate.md", 0, names, SMALLER | step)
+    assert len(blocks("accelerate.md", "python")) == 2
+    run_example("accelerate.md", block, names, SMALLER | step)
+
+
+def with_accelerate_steps(model):
+    with_accelerate(model, 1)
 
 
 def with_lightning(model):
@@ -75,7 +79,7 @@ def twice(rank, folder, train):
     return [(model.steps, model.layer.weight.tolist()) for model in models]
 
 
-@pytest.mark.parametrize("train", [with_accelerate, with_lightning])
+@pytest.mark.parametrize("train", [with_accelerate, with_accelerate_steps, with_lightning])
 def test_a_second_run_finds_the_first_ones_work(tmp_path, train):
     [((steps, weights), again)] = run_ranks(0, twice, tmp_path, train)
     assert (steps, again) == (4, (0, weights))

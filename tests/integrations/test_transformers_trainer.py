@@ -130,6 +130,7 @@ def build(
         "eval_on_start": True,
         "disable_tqdm": True,
     }
+    guard = arguments.pop("guard", True)
     args = TrainingArguments(str(folder), **defaults | arguments)
     if "fsdp" in arguments or "tp_size" in (split or {}):
         allow_fsdp()
@@ -140,7 +141,7 @@ def build(
         args.save_strategy = args.save_strategy if args.metric_for_best_model else "no"
         return transformers.Trainer(model, args, **parts)
     options = {"staging_dir": folder / "staging", **dict(options)}
-    return Trainer(model, args, checkpoint_options=options, snapshot_steps=snapshot_steps, **parts)
+    return Trainer(model, args, checkpoint_options=options, snapshot_steps=snapshot_steps, guard=guard, **parts)
 
 
 EVALUATION = [dict.fromkeys(["input_ids", "labels"], torch.arange(6) * index % 16) for index in range(4)]
@@ -377,8 +378,8 @@ def test_a_fresh_start_lasts_from_its_first_step_and_keeps_the_earlier_run(tmp_p
     options = BEST | {"max_steps": 4, "learning_rate": 0.001}
     earlier = train(tmp_path / "run", **options | {"learning_rate": 0.02, "max_steps": 6})[1]
     assert train(tmp_path / "run", resume=False, stop=1, **options) is None
-    # The earlier run's best has the lower loss.
-    assert train(tmp_path / "run", **options) == (0, train(tmp_path / "stock", stock=True, **options)[1])
+    # The earlier run's best has the lower loss. Step 1 is the guard's first copy.
+    assert train(tmp_path / "run", **options) == (1, train(tmp_path / "stock", stock=True, **options)[1])
     assert waypost.open(tmp_path / "run/waypost", step=6).load("trainer")["best"] == earlier["state"][3]
 
 
@@ -403,7 +404,7 @@ def test_neither_a_failed_save_nor_nan_ends_as_the_best_model(tmp_path, monkeypa
 
     monkeypatch.setattr(LocalStorage, "write", write)
     options = BEST | {"max_steps": 3, "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "accuracy"}
-    result = train(tmp_path, extra=[trouble := Trouble()], **options)[1]
+    result = train(tmp_path, extra=[trouble := Trouble()], guard=False, **options)[1]
     assert (result["weights"], result["state"][2:]) == (trouble.good, (2, 2))
     assert "the store is down" in caplog.text and "loading that of step 2" in caplog.text
 

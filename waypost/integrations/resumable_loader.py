@@ -1,6 +1,6 @@
 """A loader that keeps its position, for loaders that Accelerate has prepared. The Trainer's are such loaders too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -114,6 +114,7 @@ class ResumableLoader:
         self.step_offset = 0
         self.epoch = 0
         self.was_iterated = self.is_preempted = self.lacks_layout = False
+        self._restores = 0
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -164,20 +165,83 @@ class ResumableLoader:
             current = self._pass = _Pass(at_start, RngSnapshot.now(self._state), is_warm)
             self._bookmarks.start_pass()
             batches = iter(self._loader)
-        self._has_other_world = False
+        self._has_other_world, restores = False, self._restores
         try:
-            while True:
+            while restores == self._restores:
                 before_fetch = RngSnapshot.now(self._state)
                 if (batch := self._fetch(batches, current, current.batches + 1)) is _END:
                     break
                 current.before_last_fetch, current.batches = before_fetch, current.batches + 1
                 yield batch
+            else:
+                # A rollback has moved the position while the program held this iterator.
+                del batches
+                self.note_generators()
+                yield from self
         except GeneratorExit:
             # Any other `break` ends the pass: had the run gone on, its next loop would have begun another.
             if self.is_preempted:
                 return
         if self._pass is current:
             self._pass, self.epoch = None, self.epoch + 1
+
+    def endless(self) -> Iterator[Any]:
+        """Go through one pass after another, as a loop over `Checkpointer.steps` needs.
+
+        Yields:
+            The batches.
+
+        Raises:
+            UsageError: The loader has no batches.
+        """
+        idle = 0
+        # The pass that a restore resumes may have no batch left.
+        while idle < 2:
+            idle += 1
+            self.note_generators()
+            for batch in self:
+                idle = 0
+                yield batch
+        raise UsageError("the loader has no batches")
+
+    def mark(self) -> tuple[int, int]:
+        """Note the position for `skip_to`, as the guard against bad steps does.
+
+        Returns:
+            The epoch, and about how many samples all ranks have had in it.
+        """
+        return self.epoch, self.batches * self._samples_per_batch
+
+    def skip_to(self, mark: Sequence[int]) -> None:
+        """Read past the batches before a mark. All ranks must call it.
+
+        Args:
+            mark: What `mark` returned. If it is not ahead, nothing changes.
+        """
+        if self.mark() >= tuple(mark):
+            return
+        # Loading the position is how one iterator hands the pass over to another.
+        self.load_state_dict(self.state_dict())
+        batches = self.endless()
+        while self.mark() < tuple(mark):
+            next(batches)
+        self.load_state_dict(self.state_dict())
+
+    def describe_since(self, mark: Sequence[int]) -> str:
+        """Name the batches that were handed out since a mark, for a log.
+
+        Args:
+            mark: What `mark` returned.
+
+        Returns:
+            Their epoch and their numbers in it, from 0. Empty if there were none.
+        """
+        first = mark[1] // self._samples_per_batch if mark[0] == self.epoch else 0
+        return "" if self.mark() == tuple(mark) else f"epoch {self.epoch} batches {first}:{self.batches or 'end'}"
+
+    @property
+    def _samples_per_batch(self) -> int:
+        return self.dealer.layout.global_batch // self._accumulation
 
     def note_generators(self) -> None:
         """Make a pass that has yet to be resumed go on from the generators as they are now, as after an evaluation."""
@@ -234,6 +298,7 @@ class ResumableLoader:
             state: What `state_dict` returned.
         """
         self.check_state_dict(state)
+        self._restores += 1
         self.epoch, self._needs_workers, self._pass = state["epoch"], state["warm"], None
         self.resize, self.step_offset, self.lacks_layout = None, state.get("step_offset", 0), "layout" not in state
         if state["moments"]:

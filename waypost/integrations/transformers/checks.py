@@ -11,6 +11,7 @@ from waypost.integrations.accelerate import check_supported
 from waypost.integrations.common import check_release
 from waypost.integrations.transformers.hub import pushes_checkpoints
 from waypost.integrations.transformers.trl import check_trl, trl_classes
+from waypost.recovery.guard import Guard
 from waypost.universal_format.storage import local_path
 
 _log = logging.getLogger("waypost")
@@ -19,6 +20,7 @@ _OVERRIDDEN = (
     *("_evaluate", "_finalize_training", "_init_training_state", "_load_best_model", "_load_rng_state"),
     *("_maybe_log_save_evaluate", "_prepare_for_training", "_run_epoch", "_save_checkpoint"),
     *("_inner_training_loop", "_push_from_checkpoint", "set_initial_training_values"),
+    *("_clip_grad_norm", "_get_grad_norm", "_track_num_input_tokens", "get_batch_samples"),
 )
 # A subclass that overrides one of these reads something of its own from a checkpoint-N folder.
 _FOLDER_READERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
@@ -40,7 +42,7 @@ def check_arguments(args: Any) -> None:
             ) from None
 
 
-def check_set_up(trainer: Any, trial: Any) -> None:
+def check_set_up(trainer: Any, trial: Any, guard: Guard | None) -> None:
     check_arguments(trainer.args)
     check_supported(trainer.accelerator)
     check_trl(trainer)
@@ -49,6 +51,8 @@ def check_set_up(trainer: Any, trial: Any) -> None:
             "hyperparameter search is not supported, as its trials would resume from each other; "
             "search with transformers' own Trainer"
         )
+    if guard is not None and guard.skip_spikes and trainer.is_deepspeed_enabled:
+        raise UsageError("skip_spikes cannot work under DeepSpeed, which has applied a step before its norm is known")
     if is_sagemaker_mp_enabled():
         raise UsageError("SageMaker's model parallelism is not supported")
     split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)

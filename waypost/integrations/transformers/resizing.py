@@ -70,6 +70,7 @@ class RunLength:
 
     def __init__(self, trainer: Any, loader: ResumableLoader | StreamBatches, *, keeps_position: bool) -> None:
         self._trainer, self._loader = trainer, loader
+        self._max_steps = trainer.state.max_steps
         self._schedule = Schedule(unwrapped(trainer.lr_scheduler))
         if isinstance(loader, StreamBatches):
             return
@@ -85,7 +86,7 @@ class RunLength:
             refuse_resizing("each rank reads data of its own")
 
     def fit(self, arguments: RunArguments, epochs: int) -> int:
-        """Call it after the restore, whether or not that found something. Returns the number of epochs of the run."""
+        """Call it after each restore, whether or not that found something. Returns the number of epochs of the run."""
         trainer, loader = self._trainer, self._loader
         by_epochs, note = trainer.args.max_steps < 0, arguments.notes.get(GLOBAL_BATCH)
         if trainer.state.global_step:
@@ -99,7 +100,7 @@ class RunLength:
             per_generation = trainer.args.steps_per_generation * getattr(trainer, "num_iterations", 1)
             trainer._buffered_inputs = None if loader.batches % per_generation else []
         if by_epochs:
-            trainer.state.max_steps += loader.step_offset
+            trainer.state.max_steps = self._max_steps + loader.step_offset
         elif isinstance(loader, ResumableLoader) and loader.step_offset and (steps := loader.dealer.layout.steps):
             epochs = trainer.state.num_train_epochs = -((loader.step_offset - trainer.state.max_steps) // steps)
         return epochs

@@ -29,7 +29,7 @@ class TrainerProgress:
     """Saves `TrainerState`, the running loss and how far the epoch has come."""
 
     def __init__(self, trainer: Any, *, keeps_position: bool) -> None:
-        self._trainer, self._keeps_position = trainer, keeps_position
+        self._trainer, self.keeps_position = trainer, keeps_position
         self.epoch = 0
         # An epoch has ended once its `on_epoch_end` has been called, which is after its last step's save.
         self.has_batches_left, self.epoch_has_ended = True, False
@@ -38,6 +38,8 @@ class TrainerProgress:
         self.evaluation_due: tuple[bool, bool] | None = None
         # The gradient norm and the learning rate of the epoch's last step, for the log line at its end.
         self.last_step: tuple[float | None, float | None] = (None, None)
+        # For `train_loss`: where this call of `train` began, and how many steps since were skipped or left out.
+        self.first_step = self.dropped_steps = 0
         self.folders = FolderHistory("trainer")
         self._restored: dict[str, Any] = {}
 
@@ -67,6 +69,7 @@ class TrainerProgress:
             # Neither exists until the loop begins.
             "loss": getattr(trainer, "_tr_loss", None),
             "logged": getattr(trainer, "_globalstep_last_logged", 0),
+            "totals": (getattr(trainer, "_total_loss_scalar", 0.0), self.dropped_steps),
             "evaluation_due": self.evaluation_due,
             "last_step": self.last_step,
             "trl": trl_state(trainer),
@@ -85,11 +88,14 @@ class TrainerProgress:
         if "divisor" in state and not self._trainer.is_deepspeed_enabled:
             # transformers 5.3 divides the loss by the accumulation twice, and Adam's moments are of that scale.
             self._trainer.accelerator.gradient_accumulation_steps = state["divisor"]
-        load_trl_state(self._trainer, state.get("trl"), keeps_position=self._keeps_position)
+        load_trl_state(self._trainer, state.get("trl"), keeps_position=self.keeps_position)
 
-    def start_eval_workers(self) -> None:
-        """Start the persistent workers of the evaluation loaders that the saved run had used."""
+    def set_eval_workers(self) -> None:
+        """Have persistent workers in just those evaluation loaders that the saved run had used."""
         trainer = self._trainer
+        for key, loader in getattr(trainer, "_eval_dataloaders", {}).items():
+            if key not in self._restored["warm"]:
+                set_live_workers(base_loader_of(loader), False)
         named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
         for key in self._restored["warm"]:
             if key in named or (key == "eval" and not named and trainer.eval_dataset is not None):
@@ -101,7 +107,19 @@ class TrainerProgress:
         trainer._tr_loss.copy_(loss)
         trainer._globalstep_last_logged = self._restored["logged"]
         # `train_loss` is a mean over the steps of this call alone.
-        trainer._total_loss_scalar = -loss.item()
+        is_of_this_call = trainer.state.global_step > self.first_step
+        trainer._total_loss_scalar, self.dropped_steps = (
+            self._restored["totals"] if is_of_this_call else (-loss.item(), 0)
+        )
+
+    def fit_total_loss(self) -> None:
+        """Scale the sum of the losses, so that `train_loss` is the mean over the steps that this call trained on."""
+        trainer = self._trainer
+        # Older transformers divides by the number of all steps since the run began.
+        divisor = trainer.state.global_step - getattr(trainer, "_initial_global_step", 0)
+        if steps := trainer.state.global_step - self.first_step - self.dropped_steps:
+            loss = trainer._total_loss_scalar + trainer._tr_loss.item()
+            trainer._total_loss_scalar += loss * (divisor - steps) / steps
 
 
 class CallbackStates:

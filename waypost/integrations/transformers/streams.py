@@ -31,6 +31,7 @@ class StreamBatches:
         self._loader, self._accumulation = loader, accumulation
         self._epoch = self.batches = 0  # the Trainer's epoch, and the batches that it has had in it
         self._length: int | None = None  # of the epoch, once it has ended
+        self.mark, self.describe_since = loader.mark, loader.describe_since
         self._stand_ins: list[tuple[Any, Any]] = []
         # An earlier `train()` may have moved it. If the run goes on from a checkpoint, that sets the position.
         feed_of(loader).begin_epoch(0)

@@ -1,9 +1,8 @@
 """The `Trainer`. A callback cannot replace saving or resuming, so this overrides private methods of transformers."""
 
-import logging
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -13,17 +12,17 @@ from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.markers import RankIndependent
 from waypost.data.loader import DataLoader
-from waypost.data.replay import RngSnapshot
 from waypost.data.streams.shards import Shards
-from waypost.errors import MismatchError, UsageError, WaypostError
+from waypost.errors import DivergenceError, MismatchError, UsageError, WaypostError
 from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, unwrapped
 from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, split_options
 from waypost.integrations.common import Preempted
 from waypost.integrations.global_batch import is_elastic
 from waypost.integrations.pretrained import pretrained_state
-from waypost.integrations.resumable_loader import batches_in_pass, check_world
+from waypost.integrations.resumable_loader import check_world
 from waypost.integrations.transformers.best import load_best
 from waypost.integrations.transformers.checks import check_arguments, check_set_up
+from waypost.integrations.transformers.epochs import EpochLoop
 from waypost.integrations.transformers.evaluation import EvaluationStops
 from waypost.integrations.transformers.folders import StockFolders
 from waypost.integrations.transformers.hooks import LoopHooks
@@ -33,10 +32,10 @@ from waypost.integrations.transformers.settings import training_arguments
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress
 from waypost.integrations.transformers.streams import StreamBatches, without_weight
 from waypost.integrations.transformers.trl import reference_state, write_model_card
+from waypost.recovery.guard import Guard, checked_guard
 from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
 
-_log = logging.getLogger("waypost")
 _WHERE_OPTIONS_GO = "An option of a Checkpointer or its restore goes in the Trainer's checkpoint_options={...}."
 _FOUND_BATCH_SIZE = "the batch size found"
 
@@ -48,7 +47,7 @@ class _SmallerBatches(Exception):
         self.batch_size = batch_size
 
 
-class Trainer(transformers.Trainer):
+class Trainer(EpochLoop):
     """A `transformers.Trainer` that saves in the background with waypost, and resumes at each `train()`.
 
     Args:
@@ -57,6 +56,7 @@ class Trainer(transformers.Trainer):
         checkpoint_options: The options of `waypost.Checkpointer`, and `skip`, `strict` and `cast` for its `restore`.
         snapshot_steps: Also take a snapshot in memory every so many steps.
         replay: On a resume, load the epoch's earlier batches again if the loader has workers. False skips by index.
+        guard: A `waypost.Guard` with options for skipping bad steps and rolling back, or False for neither.
         **keywords: As in transformers. `train_dataset` may also be a `waypost.DataLoader` of a stream.
 
     Attributes:
@@ -76,6 +76,7 @@ class Trainer(transformers.Trainer):
         checkpoint_options: Mapping[str, Any] | None = None,
         snapshot_steps: int | None = None,
         replay: bool = True,
+        guard: Guard | bool = True,
         **keywords: Any,
     ) -> None:
         # The arguments are passed on as they came, since each subclass has an order of its own.
@@ -84,7 +85,7 @@ class Trainer(transformers.Trainer):
         check_arguments(args)
         self._snapshot_steps = None if snapshot_steps is None else options.count("snapshot_steps", snapshot_steps)
         self._options, self._restore_options = split_options(checkpoint_options or {})
-        self._replay = replay
+        self._replay, self._guard = replay, checked_guard(guard)
         with ExitStack() as changes:
             if getattr(args, "enable_jit_checkpoint", False):
                 # waypost saves on SIGTERM by itself, and transformers' handler would save in the middle of a step.
@@ -96,12 +97,10 @@ class Trainer(transformers.Trainer):
             super().__init__(*others, **keywords)
         self._root = os.path.join(self.args.output_dir, "waypost") if checkpoint is None else checkpoint
         self.checkpointer: Checkpointer | None = None
-        # The generators as they were restored. Set only until the first epoch begins.
-        self._restored_rng: RngSnapshot | None = None
+        self._restored_rng = None
         # The optimizer and scheduler outlive a `train()` that changes them, so their first arguments are kept.
         self._seen_optimizer: Any = None
         self._initial_arguments: dict[str, Argument] = {}
-        self._resumable: ResumableLoader | StreamBatches
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **keywords: Any) -> Any:
         """Train, from the root's newest checkpoint if there is one. After a preemption it raises `SystemExit(75)`.
@@ -113,8 +112,9 @@ class Trainer(transformers.Trainer):
 
         Raises:
             UsageError: The set-up cannot resume exactly.
+            DivergenceError: Rolling back has not cured the run. Its last good state is saved.
         """
-        check_set_up(self, trial)
+        check_set_up(self, trial, self._guard)
         if type(self).get_resumed_dataloader is not Trainer.get_resumed_dataloader:
             raise UsageError("overriding get_resumed_dataloader is not supported: waypost skips the batches itself")
         self._resume_option = resume_from_checkpoint
@@ -124,7 +124,8 @@ class Trainer(transformers.Trainer):
         except Preempted:
             raise SystemExit(os.EX_TEMPFAIL) from None
         except WaypostError as error:
-            error.add_note(_WHERE_OPTIONS_GO)
+            if not isinstance(error, DivergenceError):
+                error.add_note(_WHERE_OPTIONS_GO)
             raise
 
     def push_to_hub(self, *others: Any, **keywords: Any) -> Any:
@@ -179,31 +180,15 @@ class Trainer(transformers.Trainer):
         super()._init_training_state(max_steps, updates_per_epoch, epochs, *others)
         self._prepared = super()._prepare_for_training(max_steps, self._unprepared_loader, None)
         self._restored_rng, self._resumes_epoch = None, False
-        self._saved_step = self._first_step = 0
-        self._has_model_card = False
+        self._saved_step, self._has_model_card = 0, False
+        self._planned = epochs, updates_per_epoch
+        self._steps = None
         found = self._restore(self._open(self._prepared[1]))
         # transformers has already decided at which epoch its loop ends, so its numbers are shifted.
-        self._epoch_shift = self._length.fit(self._run_arguments, epochs) - epochs
-        if not found:
-            return 0, 0
-        epochs += self._epoch_shift
-        self._saved_step = self._first_step = self.state.global_step
-        self._restored_rng, progress = RngSnapshot.now(), self._progress
-        progress.start_eval_workers()
-        if progress.evaluation_due is not None:
-            self._saved_step = -1
-        if progress.evaluation_due is not None and (self._is_finished() or self._keeps_position):
-            first, self._resumes_epoch = progress.epoch, True
-        elif self._is_finished():
-            if self.is_world_process_zero():
-                _log.warning("the run in %s has finished; resume_from_checkpoint=False begins another", self._root)
-            first, self._resumes_epoch = (epochs, False) if progress.epoch_has_ended else (progress.epoch, True)
-        elif not self._keeps_position:
-            first = self.state.global_step // updates_per_epoch
-        else:
-            self._resumes_epoch = progress.has_batches_left or not progress.epoch_has_ended
-            first = progress.epoch if self._resumes_epoch else progress.epoch + 1
-        return first - self._epoch_shift, 0
+        self._epochs = self._length.fit(self._run_arguments, epochs)
+        self._epoch_shift = self._epochs - epochs
+        self._progress.first_step = self._resumed_step = self.state.global_step
+        return (self._go_on() - self._epoch_shift if found else 0), 0
 
     def _prepare_for_training(self, *_: Any) -> Any:
         return self._prepared
@@ -220,10 +205,12 @@ class Trainer(transformers.Trainer):
             raise UsageError("in an elastic job, give the Trainer its waypost.DataLoader as train_dataset")
         else:
             self._resumable = StreamBatches(loader, accumulation, data_ranks(self))
-        self._keeps_position = not (args.ignore_data_skip or "data" in self._restore_options.get("skip", ()))
-        self._progress = TrainerProgress(self, keeps_position=self._keeps_position)
+        keeps_position = self._keeps_position = not (
+            args.ignore_data_skip or "data" in self._restore_options.get("skip", ())
+        )
+        self._progress = TrainerProgress(self, keeps_position=keeps_position)
         self._callback_states = CallbackStates(self)
-        self._length = RunLength(self, self._resumable, keeps_position=self._keeps_position)
+        self._length = RunLength(self, self._resumable, keeps_position=keeps_position)
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         state = {
             "model": self.model,
@@ -250,7 +237,7 @@ class Trainer(transformers.Trainer):
         resume = folders.resolve(self._resume_option)
         arguments = RunArguments(self._arguments(), self.args.world_size, resume, "resume_from_checkpoint")
         self._run_arguments, self._stops = arguments, EvaluationStops(self, engine_of(checkpointer))
-        hooks = LoopHooks(self._progress, self._reapply, partial(arguments.claim_if_fresh, checkpointer))
+        hooks = LoopHooks(self._progress, self._begin_training, partial(arguments.claim_if_fresh, checkpointer))
         for callback in (hooks, self._stops):
             self.add_callback(callback)
             self._exit_stack.callback(self.remove_callback, callback)
@@ -284,21 +271,6 @@ class Trainer(transformers.Trainer):
             self._initial_arguments = optimizer_arguments({"optimizer": optimizer}, {"scheduler": scheduler})
         return training_arguments(self, self._prepared[1]) | self._initial_arguments | self._callback_states.arguments()
 
-    def _is_finished(self) -> bool:
-        """Whether the last step or early stopping ended the run. A restart continues after any other stop."""
-        return self.state.global_step >= self.state.max_steps or any(
-            isinstance(found, transformers.EarlyStoppingCallback)
-            and found.early_stopping_patience_counter >= max(found.early_stopping_patience, 1)
-            for found in self.callback_handler.callbacks
-        )
-
-    def _reapply(self) -> None:
-        """Undo the resets and random draws of starting to train, which the saved run did not repeat at this step."""
-        if self._restored_rng is not None:
-            self._progress.reapply()
-            self._callback_states.reapply()
-            self._restored_rng.restore()
-
     def _evaluate(self, *others: Any, skip_scheduler: bool = False, **keywords: Any) -> Any:
         if skip_scheduler and self._restored_rng is not None:
             return {}  # eval_on_start, which the saved run has done
@@ -313,63 +285,6 @@ class Trainer(transformers.Trainer):
         self._progress.evaluation_due = None
         return metrics
 
-    def _run_epoch(self, *, epoch: int, steps_in_epoch: int, **loop: Any) -> None:
-        progress, resumes = self._progress, self._resumes_epoch
-        epoch += self._epoch_shift
-        if resumes:
-            if isinstance(self._resumable, ResumableLoader):
-                steps_in_epoch = batches_in_pass(self._resumable) or steps_in_epoch
-            self._reapply()
-        self._restored_rng, self._resumes_epoch, self._steps_in_epoch = None, False, steps_in_epoch
-        is_over = resumes and not progress.has_batches_left
-        if progress.evaluation_due is not None:
-            self._finish_step(epoch, loop)
-            if resumes and progress.epoch_has_ended:
-                return
-            is_over |= self.control.should_training_stop or self.control.should_epoch_stop
-        progress.epoch, progress.epoch_has_ended = epoch, False
-        if is_over or (resumes and self._is_finished()):
-            self._end_epoch(epoch, loop)
-            return
-        loop["train_dataloader"] = self._resumable
-        if isinstance(self._resumable, StreamBatches):
-            steps_in_epoch = self._resumable.epoch_length(steps_in_epoch)
-        if resumes:
-            batches = self._resumable.batches
-            loop |= {"resume_from_checkpoint": "", "epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
-        with self._without_builtin_skipping() if resumes else nullcontext():
-            super()._run_epoch(epoch=epoch, steps_in_epoch=steps_in_epoch, **loop)
-
-    def _without_builtin_skipping(self) -> AbstractContextManager[Any]:
-        """Turn off the skipping of batches in older transformers, which has no `get_resumed_dataloader` to override."""
-        if hasattr(transformers.Trainer, "get_resumed_dataloader"):
-            return nullcontext()
-        skip = transformers.trainer.skip_first_batches
-
-        def skip_others(loader: Any, batches: int = 0) -> Any:
-            return loader if loader is self._resumable else skip(loader, batches)
-
-        return replaced(transformers.trainer, "skip_first_batches", skip_others)
-
-    def _finish_step(self, epoch: int, loop: dict[str, Any]) -> None:
-        """Do the evaluation that a preemption came before, and the save that was to follow it."""
-        assert self._progress.evaluation_due is not None
-        self.control.should_save, stops = self._progress.evaluation_due
-        self.control.should_evaluate, self.control.should_training_stop = True, stops or self._is_finished()
-        self._log_save_evaluate_in(epoch, loop)
-
-    def _end_epoch(self, epoch: int, loop: dict[str, Any]) -> None:
-        """Finish an epoch that was saved after its last step: only its hooks, evaluation and save are left."""
-        self.control.should_training_stop |= self._is_finished()
-        self.control.should_epoch_stop |= not self._progress.has_batches_left
-        self.control: Any = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
-        self._log_save_evaluate_in(epoch, loop)
-
-    def _log_save_evaluate_in(self, epoch: int, loop: dict[str, Any]) -> None:
-        grad_norm, learning_rate = self._progress.last_step
-        others = loop["model"], None, epoch, loop["ignore_keys_for_eval"], loop["start_time"]
-        self._maybe_log_save_evaluate(self._tr_loss, grad_norm, *others, learning_rate=learning_rate)
-
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Return the loader as it is, since `ResumableLoader` skips the earlier batches itself."""
         return dataloader
@@ -383,6 +298,8 @@ class Trainer(transformers.Trainer):
         if progress.evaluation_due is None:
             is_mid_epoch = 0 < self._resumable.batches < self._steps_in_epoch
             progress.has_batches_left = is_mid_epoch and not self.control.should_epoch_stop
+        if self._steps is not None:
+            self._steps.end_step()
         if not progress.has_batches_left or self.control.should_training_stop:
             progress.note_last_step(grad_norm, keywords.get("learning_rate"))
         self._has_saved = False
@@ -397,6 +314,8 @@ class Trainer(transformers.Trainer):
         is_snapshot_due = self._snapshot_steps and step % self._snapshot_steps == 0
         if is_snapshot_due and not (self._has_saved or progress.epoch_has_ended):
             self.checkpointer.snapshot(step)
+        elif self._steps is not None and not (self._has_saved or self.control.should_training_stop):
+            self._steps.guard.copy_if_due(step)
         self._stops.stop_if_asked()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -406,6 +325,8 @@ class Trainer(transformers.Trainer):
         if state.best_global_step == state.global_step:
             self._progress.best_step, metrics = state.global_step, {self.args.metric_for_best_model: state.best_metric}
         self._resumable.note_generators()
+        if self._steps is not None and self.control.should_training_stop:
+            self._steps.guard.release()
         self.checkpointer.save(state.global_step, metrics=metrics)
         self._has_saved, self._saved_step = True, state.global_step
         if self.checkpointer.preemption is None:
@@ -416,14 +337,13 @@ class Trainer(transformers.Trainer):
 
     def _finalize_training(self, *others: Any, **keywords: Any) -> Any:
         assert self.checkpointer is not None
+        if self._steps is not None:
+            self._steps.guard.release()
         # `wait` would also raise a failure that a later save has made good.
         engine_of(self.checkpointer).drain()
         if self.args.load_best_model_at_end and self._progress.best_step is not None:
             self.state.best_model_checkpoint = self.checkpointer.url
-        if not hasattr(self, "_initial_global_step") and (steps := self.state.global_step - self._first_step):
-            # Older transformers divides the loss of this call's steps by the number of all steps since the run began.
-            loss = self._total_loss_scalar + self._tr_loss.item()
-            self._total_loss_scalar: float = self._total_loss_scalar + loss * self._first_step / steps
+        self._progress.fit_total_loss()
         output = super()._finalize_training(*others, **keywords)
         remove_pushed(self)
         return output

@@ -85,6 +85,20 @@ def load_trl_state(trainer: Any, state: dict[str, Any] | None, *, keeps_position
         _log.warning("the saved rollouts do not fit the batches that come next, so new ones are generated")
 
 
+def pass_over(trainer: Any, inputs: Any) -> None:
+    """Count a batch that is left out, so that the rollouts stay in line with their prompts."""
+    if not (trl_classes(trainer) and hasattr(trainer, "_buffered_inputs")):
+        return
+    per_generation = _layout(trainer)[-1]
+    if trainer.args.gradient_accumulation_steps % per_generation:
+        # The next step that is trained on may begin amid this generation.
+        trainer.model.train()
+        trainer._prepare_inputs(inputs)
+    elif trainer._buffered_inputs is None:
+        trainer._buffered_inputs = []
+    trainer._step += 1
+
+
 def _layout(trainer: Any) -> tuple[int, ...]:
     """What decides which rollouts a rank trains on at which step. The last is the batches between generations."""
     args = trainer.args
