@@ -4,6 +4,7 @@ import math
 import os
 import signal
 
+import datasets
 import peft
 import pytest
 import torch
@@ -410,3 +411,46 @@ def test_grpo_trains_on_the_rollouts_of_each_steps_own_prompts(base, tmp_path, a
     group = range(4, 8) if accumulation == 1 else [6, 7]
     assert ours[6] | ours[7] <= set().union(*(stock[step] for step in group))
     assert accumulation == 1 or ours[6] == stock[6]
+
+
+def test_a_streams_rows_are_left_out_with_their_steps(tmp_path, caplog):
+    def run(folder, rows, bad, steps):
+        stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+        loader = waypost.DataLoader(stream.with_format("torch"), global_batch=2, shuffle=False)
+        return whole(trained(folder, bad, data=lambda: loader, model=still, max_steps=steps).model)
+
+    kept = [row for index, row in enumerate(ROWS[:20] * 3) if index // 4 not in STREAK]
+    assert run(tmp_path / "run", ROWS[:20], STREAK, 14) == run(tmp_path / "kept", kept, (), 9)
+    assert "positions 8:12" in caplog.text
+
+
+class Shock(TrainerCallback):
+    """The update of step 40 throws the weights off, and leaves them finite."""
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        if state.global_step == 40:
+            model.lm_head.weight.data.mul_(-30)
+
+
+def test_a_finite_divergence_is_rolled_back(tmp_path):
+    options = {"max_steps": 64, "save_steps": 8, "save_total_limit": 1, "data": Still}
+    trainer = trained(tmp_path, callbacks=[Shock()], **options)
+    [(kind, (start, stop))] = events_of(tmp_path)
+    assert kind == "rollback" and start <= 40 < stop
+    assert whole(trainer.model) == plain_loop(tmp_path / "plain", range(start, stop), **options)[0]
+    assert saved_steps(tmp_path) == [64]
+
+
+def test_a_rollback_may_go_back_to_before_a_change_of_the_batch_size(tmp_path):
+    options = {"model": still, "train_sampling_strategy": "sequential", "data": lambda: ROWS[:56]}
+    options |= {"max_steps": -1, "num_train_epochs": 1, "lr_scheduler_type": "constant"}
+    trainer = build(
+        tmp_path, STREAK, callbacks=[Watch(lambda at: at == 9 and trainer.checkpointer.preempt())], **options
+    )
+    with pytest.raises(SystemExit):
+        trainer.train()
+    trainer = trained(tmp_path, STREAK, per_device_train_batch_size=4, gradient_accumulation_steps=1, **options)
+    kept = [row for index, row in enumerate(ROWS[:56]) if index // 4 not in STREAK]
+    stock = trained(tmp_path / "stock", kind=transformers.Trainer, **options | {"data": lambda: kept})
+    assert events_of(tmp_path)[-1] == ("rollback", [7, 12])
+    assert list(losses_of(trainer).values()) == pytest.approx(list(losses_of(stock).values()), rel=1e-3)
