@@ -43,6 +43,8 @@ def test_the_endpoint_has_the_figures_of_the_page(tmp_path, monkeypatch):
     def disturb(job, step, moment):
         if moment == "forward":
             step.record(**{ODD: 7.0, "diverged": math.nan})
+            if step.number == 1:
+                step.record(loss=math.nan)
             if (job.worker, step.number) == (0, 3):
                 wait_until(lambda: '"saved"' in next(tmp_path.glob("*.jsonl")).read_text())
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -74,8 +76,9 @@ def test_the_endpoint_has_the_figures_of_the_page(tmp_path, monkeypatch):
 
     assert [found[name,] for name in ("step", "saved_step", "recoveries", "redone_steps", "workers")] == [5, 4, 1, 1, 1]
     assert (found["failures", "worker lost"], found["checkpoints", "root"], found["restores", "root"]) == (1, 2, 1)
+    assert [found[name,] for name in ("vetoed_steps", "skipped_steps", "rollbacks", "worker_faults")] == [1, 1, 0, 0]
     assert found["metrics", 'a "b"\\n$\\u4e2d'] == 7
     assert math.isnan(found["metrics", "diverged"])
-    assert all(found["seconds", use] > 0 for use in ("start-up", "training", "stall", "recovery"))
+    assert all(found["seconds", use] > 0 for use in ("start-up", "training", "stall", "bad steps", "recovery"))
     labelled = {name for name, value in page.items() if isinstance(value, dict | float | int)}
     assert {name for name, *_ in found} == labelled - {"runs", "unreadable_lines"}
