@@ -14,7 +14,7 @@ from waypost.errors import some_of
 from waypost.redaction import safe_line as printable
 
 _MAX_COLUMN = 100
-_DRILL_ROWS, _GUARD_ROWS = 8, 10
+_DRILL_ROWS, _GUARD_ROWS = 8, 5
 _STATUS_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red", "skipped": None}
 
 __all__ = ["printable", "size_of"]
@@ -80,9 +80,12 @@ def _history(events: Sequence[Report], bad_steps: Report) -> list[tuple[str, str
     ranges = [_range(*steps) for steps in bad_steps["left_out"]]
     rows += [("bad steps", summary_of(bad_steps)), ("left out", f"step(s) {', '.join(ranges)}" * bool(ranges))]
     found = [event for event in events if "guard" in event]
-    if len(found) > _GUARD_ROWS:
-        rows.append(("...", f"--json lists {len(found) - _GUARD_ROWS} earlier event(s)"))
-    for event in found[-_GUARD_ROWS:]:
+    # The last few of each kind, since many vetoes come before a rollback.
+    kinds = [event["guard"] for event in found]
+    shown = [event for at, event in enumerate(found) if kinds[at:].count(kinds[at]) <= _GUARD_ROWS]
+    if len(shown) < len(found):
+        rows.append(("...", f"--json lists {len(found) - len(shown)} more event(s)"))
+    for event in shown:
         facts = [_fact(name, value) for name, value in event.items() if name != "guard" and value not in ("", None)]
         rows.append((str(event["guard"]), ", ".join(facts)))
     return rows

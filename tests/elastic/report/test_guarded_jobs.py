@@ -8,11 +8,14 @@ import torch
 
 import waypost
 from tests.cli.calling import invoke, report, rows
+from tests.elastic.pipeline import model as layers
+from tests.elastic.pipeline.faults import Poisoned
 from tests.elastic.report.pages import reported
-from tests.elastic.training import events_of, is_first, wait_until
+from tests.elastic.test_audits import faulty
+from tests.elastic.training import events_of, is_first, trainer, wait_until
 from waypost import elastic
 
-POISONED, STREAK, TOTAL = 6, range(12, 17), 22
+POISONED, STREAK, TOTAL = 4, range(7, 12), 13
 
 
 def loader_of():
@@ -33,10 +36,10 @@ def check_skipped_samples(page, step):
 
 def check_inspected(root):
     shown = rows(invoke("inspect", root))
-    assert "left out step(s) 12 to 16" in shown and not any(row.startswith("recovery") for row in shown)
-    assert any(re.fullmatch(r"rollback step 17, bad steps, to \d+, left out 12 to 16", row) for row in shown)
+    assert "left out step(s) 7 to 11" in shown and not any(row.startswith("recovery") for row in shown)
+    assert any(re.fullmatch(r"rollback step 12, bad steps, to \d+, left out 7 to 11", row) for row in shown)
     found = report("inspect", root)["bad_steps"]
-    assert (found["rollbacks"], found["left_out"]) == (1, [[12, 17]])
+    assert (found["rollbacks"], found["left_out"]) == (1, [[7, 12]])
     return found
 
 
@@ -55,11 +58,11 @@ def test_a_loop(forked, start, tmp_path):
                     step.record(loss=loss)
                 step.commit()
                 optimizer.step()
-            if step.number == TOTAL - 2:
+            if step.number == TOTAL - 1:
                 wait_until((tmp_path / "go on").exists)
 
     job = start(train, workers=2, checkpoint=tmp_path / "root", save_every=5)
-    job.wait_for("step", step=TOTAL - 2)
+    job.wait_for("step", step=TOTAL - 1)
     status, shown = report("status")["bad_steps"], rows(invoke("status"))
     (tmp_path / "go on").touch()
     events = job.result().events
@@ -72,7 +75,7 @@ def test_a_loop(forked, start, tmp_path):
     assert (figures["step"], figures["unreadable_lines"], sum(figures["failures"].values())) == (TOTAL, 0, 0)
     assert figures["redone_steps"] == len({*range(back_to, STREAK[0])} - {POISONED})
     assert sum(figures["seconds"].values()) == pytest.approx(events[-1]["time"] - events[0]["time"])
-    assert [row[3] for row in page.rows("Recoveries")] == [str(STREAK.stop - back_to)]
+    assert [row[3:5] for row in page.rows("Recoveries")] == [[str(STREAK.stop - back_to), "live workers, root"]]
     assert [one["worker"] for one in figures["workers_at_fault"] + status["workers_at_fault"]] == [1, 1]
     assert "at fault worker 1 (1 time(s))" in shown
     assert [row[0] for row in shown if row.endswith("at fault")] == ["1"]
@@ -103,3 +106,23 @@ def test_a_program_in_restart_mode(forked, tmp_path):
     assert [row[3] for row in page.rows("Recoveries")] == [str(STREAK.stop - rollback["to"])]
     check_skipped_samples(page, POISONED)
     assert check_inspected(tmp_path / "root")["skipped_steps"] == skips
+
+
+def test_a_failed_audit(forked, tmp_path):
+    forked.nodes = {"a": 2, "b": 2, "c": 2}
+    result = elastic.run(faulty(trainer(5), {1}, since=2), workers=3, guard=waypost.Guard(audit_every=3))
+    figures, page = reported(result.event_log, tmp_path)
+    assert {"step": 5, "failed_audits": 1, "worker_faults": 1, "unreadable_lines": 0}.items() <= figures.items()
+    assert figures["audits"] == len(events_of(result, "audit")) > 0
+    assert [row[1:4] for row in page.rows("Bad steps")] == [["3", "audit failed", "1"], ["3", "worker at fault", "1"]]
+
+
+def test_a_pipeline(forked, tmp_path):
+    train = layers.trainer(TOTAL, Poisoned(2, steps=(POISONED, *STREAK)), stages=2)
+    result = elastic.run(train, workers=2, checkpoint=tmp_path / "root", save_every=5)
+    figures, page = reported(result.event_log, tmp_path)
+    [rollback] = events_of(result, "rolled back")
+    expected = {"step": TOTAL, "rollbacks": 1, "left_out_steps": 5, "inexact_recoveries": 0, "unreadable_lines": 0}
+    assert expected.items() <= figures.items()
+    assert [row[3] for row in page.rows("Recoveries")] == [str(STREAK.stop - rollback["to"])]
+    assert check_inspected(tmp_path / "root")["skipped_steps"] == figures["skipped_steps"]

@@ -33,7 +33,7 @@ class BadSteps:
         if entry.event == "started":
             self.faults.clear()
         elif entry.event == AUDIT:
-            self.counts[AUDIT] += 1
+            self.counts[AUDIT] += entry.exact + entry.inexact > 0
         elif is_finding(entry):
             self.counts[entry.event] += 1
             self.last = entry

@@ -102,6 +102,7 @@ class Figures:
         self.metrics: dict[str, float] = {}
         self._gap: TrainingGap | None = None
         self._furthest = self._size = 0
+        self._last_source = ""  # of a restore since the last step
         # What the last step was booked to, and when the present group could first have begun a step.
         self._work, self._ready = TRAINING, 0.0
         self._is_running = self._is_stopping = False
@@ -213,7 +214,7 @@ class Figures:
         self._interrupt(START_UP)
 
     def _step(self, entry: Entry) -> None:
-        clock, after = self.clock, entry.step + 1
+        clock, after, self._last_source = self.clock, entry.step + 1, ""
         if self.mode == RESTART:
             # Its events only say how far the program has come, also past steps that it has skipped or left out.
             if after > self.step + 1:
@@ -257,6 +258,7 @@ class Figures:
             # The guard may have found the trouble after the last step, and the restore is logged before this event.
             gap = self._gap if self._gap and self._gap.use != START_UP else self._interrupt(RECOVERY)
             gap.use, gap.step = RECOVERY, max(gap.step, entry.step)
+            gap.sources |= {self._last_source} - {""}
             gap.cause = gap.cause if gap.failures else entry.message or entry.cause
         if entry.left_out:
             self.clock.move(self.bad_steps.leave_out(*entry.left_out) * self.step_seconds, TRAINING, BAD_STEPS)
@@ -319,6 +321,7 @@ class Figures:
     def _note_source(self, source: str) -> None:
         if source in SOURCES:
             self.restores[source] += 1
+            self._last_source = source
             if self._gap is not None:
                 self._gap.sources.add(source)
 

@@ -225,7 +225,7 @@ def _notes(timeline: Timeline) -> Iterable[str]:
 
 
 def _details(entry: Entry) -> str:
-    text = entry.message or entry.why or entry.error or ", ".join(entry.methods)
+    text = entry.message or entry.why or str(entry.error) or ", ".join(entry.methods)
     if entry.event == "layout":
         text = f"the workers by stage are {entry.workers}"
     elif entry.event == "replica formed":

@@ -165,7 +165,7 @@ class Timeline:
             case "recovered":
                 self.marks.append(Mark(now, INEXACT))
             case "ended":
-                self.runs[-1].outcome, self.runs[-1].error = entry.outcome, entry.error
+                self.runs[-1].outcome, self.runs[-1].error = entry.outcome, str(entry.error)
             case kind if kind in FAILURES:
                 self.marks.append(Mark(now, FAILURE))
 
