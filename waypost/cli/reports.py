@@ -11,7 +11,7 @@ from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
 from waypost.checkpoint.levels.parts import NodeCopies, Part, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import LEVELS, ROOT
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
-from waypost.recovery.guard import ROLLBACK, SKIP, VETO, from_lineage
+from waypost.recovery.guard import FAILED_AUDIT, FAULT, ROLLBACK, SKIP, VETO, from_lineage
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.universal_format.checksums import ZARR_FEATURE
@@ -122,6 +122,7 @@ def _bad_steps(lineage: Lineage) -> Report:
     """What the guard had done up to a checkpoint. The lineage has only its latest events, but the counts of all."""
     state = from_lineage(lineage)
     names = {"vetoed_steps": VETO, "skipped_steps": SKIP, "rollbacks": ROLLBACK}
+    names |= {"worker_faults": FAULT, "failed_audits": FAILED_AUDIT}
     counts = {name: state.totals.get(kind, 0) for name, kind in names.items()}
     return counts | {"left_out": [[one.start, one.stop] for one in state.left_out]}
 

@@ -18,7 +18,7 @@ from waypost.universal_format.manifest import Lineage
 # What `judge` finds wrong with a step. It finds "" in a good one.
 NON_FINITE, SPIKE = "non-finite", "spike"
 # The kinds of event in a lineage, where each is `{"guard": kind, "step": ...}`.
-VETO, SKIP, ROLLBACK = "veto", "skip", "rollback"
+VETO, SKIP, ROLLBACK, FAULT, FAILED_AUDIT = "veto", "skip", "rollback", "fault", "failed audit"
 
 WINDOW, WARM_UP = 128, 64
 # Until the window has `WARM_UP` values, only one that is this many times the largest so far is a spike.

@@ -110,7 +110,12 @@ def test_a_program_in_restart_mode(forked, tmp_path):
 
 def test_a_failed_audit(forked, tmp_path):
     forked.nodes = {"a": 2, "b": 2, "c": 2}
-    result = elastic.run(faulty(trainer(5), {1}, since=2), workers=3, guard=waypost.Guard(audit_every=3))
+    train, root = faulty(trainer(5), {1}, since=2), tmp_path / "root"
+    result = elastic.run(train, workers=3, guard=waypost.Guard(audit_every=3), checkpoint=root)
+    shown, host = rows(invoke("inspect", root)), events_of(result, "worker started")[0]["host"]
+    assert {"bad steps 1 fault(s) of workers, 1 failed audit(s)", f"fault step 3, audit, worker 1, host {host}"} <= {
+        *shown
+    }
     figures, page = reported(result.event_log, tmp_path)
     assert {"step": 5, "failed_audits": 1, "worker_faults": 1, "unreadable_lines": 0}.items() <= figures.items()
     assert figures["audits"] == len(events_of(result, "audit")) > 0
@@ -126,3 +131,18 @@ def test_a_pipeline(forked, tmp_path):
     assert expected.items() <= figures.items()
     assert [row[3] for row in page.rows("Recoveries")] == [str(STREAK.stop - rollback["to"])]
     assert check_inspected(tmp_path / "root")["skipped_steps"] == figures["skipped_steps"]
+
+
+def test_a_checkpoint_shows_the_rollback_that_went_back_to_it(tmp_path):
+    model, loader, done = torch.nn.Linear(1, 1), loader_of(), set()
+    with (
+        pytest.raises(InterruptedError),
+        waypost.Checkpointer(tmp_path, {"model": model, "data": loader}, memory=False) as ckpt,
+    ):
+        for step, batch in zip(ckpt.steps(TOTAL, save_every=5), loader.endless(), strict=False):
+            if step in done:
+                raise InterruptedError
+            done.add(step)
+            ckpt.check(loss=model(batch).sum(), grad_norm=1.0)
+    assert report("inspect", tmp_path)["step"] == 5
+    assert check_inspected(tmp_path)["skipped_steps"] == 1 + len(STREAK)

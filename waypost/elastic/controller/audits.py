@@ -7,6 +7,7 @@ from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.protocol.messages import Audited, Retry
 from waypost.errors import some_of
 from waypost.recovery import audits
+from waypost.recovery.guard import FAILED_AUDIT
 
 AUDIT = "audit"
 # An error that changes no norm by more than this share is as small as the rounding of bfloat16.
@@ -102,6 +103,7 @@ class Audits:
             warning += self._advice(since, is_small)
             facts = {"workers": [worker.number], "since": since, "error": error if isfinite(error) else str(error)}
             state.log_about(worker, "audit failed", warning, passes=len(self._passes), **facts)
+            self._guard.note(FAILED_AUDIT, cause=AUDIT, **facts)
         if self._since(wrong) == state.step:
             self._pool.note_brief_stay()
         self._guard.convict(wrong, AUDIT)
@@ -126,6 +128,7 @@ class Audits:
         )
         facts = {"workers": [worker.number for worker in workers[:_MAX_LISTED]], "since": since}
         state.log("audit failed", warning + self._advice(since, None), passes=len(self._passes), **facts)
+        self._guard.note(FAILED_AUDIT, cause=AUDIT, **facts)
 
     def _since(self, workers: list[Worker]) -> int:
         """The first step that these workers may have had a part in without passing an audit afterwards."""

@@ -94,6 +94,10 @@ class StepGuard:
         """The step's tries so far were of other weights, so they say nothing about any worker."""
         self._step = -1
 
+    def note(self, kind: str, **facts: object) -> None:
+        """Add an event at the present step to the lineage of later checkpoints."""
+        self.history = guard.noted(self.history, kind, self._state.step, **facts)
+
     def resume(self, history: guard.GuardState) -> None:
         """Go on from a restored state. The tries at a step of the same number say nothing about any worker now."""
         self.history, self._step = history, -1
@@ -160,6 +164,7 @@ class StepGuard:
                 warning += ", and is replaced" if may_leave else "; it stays, since no other worker can take the state"
             group = {"among": [*among[worker]]} if len(among[worker]) > 1 else {}
             state.log_about(worker, "worker at fault", warning, cause=cause, count=worker.faults, **group)
+            self.note(guard.FAULT, cause=cause, worker=worker.number, host=worker.hello and worker.hello.host)
             if worker in repeaters and may_leave:
                 self._evict(worker, others_have_state)
         if repeaters and others_have_state:
