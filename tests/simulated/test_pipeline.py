@@ -11,6 +11,7 @@ import torch
 
 import waypost
 from tests.elastic import forked as workers
+from tests.elastic.pipeline.faults import both, culprit, faulty, leaving_out, spoiling
 from tests.elastic.pipeline.model import Block, Embed, Head, Plain, Setup, killing, seeded, trainer
 from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
@@ -118,11 +119,11 @@ def test_over_nccl_no_gradient_of_a_replica_comes_to_the_host(run):
     def count(job, pipe, step, moment):
         if moment == "start":
             workers.gpu.copies.clear()
-        if moment == "between":
+        if moment == "between" and step.number:  # the first takes the guard's snapshot
             job.log("step", largest=max(copy.bytes for copy in workers.gpu.copies))
 
-    result = run(trainer(2, TIED, count, stages=1), workers=2, compare_every=None)
-    assert_trained_as(trained(TIED, 2), result)
+    result = run(trainer(3, TIED, count, stages=1), workers=2, compare_every=None)
+    assert_trained_as(trained(TIED, 3), result)
     assert [seen["largest"] < LARGE_BYTES for seen in logged(result, "step")] == [True] * 4
 
 
@@ -169,6 +170,19 @@ def test_under_checkfree_plus_the_copies_of_the_ends_get_their_gradients_over_nc
     assert [copy.tobytes() for copy in copies] == [result.value[0]["0.table.weight"].tobytes()] * 3
     assert (copies[0] != Plain(setup).model[0].table.weight.detach().numpy()).any()
     assert all(len(seen["collectives"]) == 1 for seen in logged(result, "gpu"))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_faulty_gpu_is_found_and_a_rollback_follows_with_no_two_stages_on_one_gpu(run, tmp_path, count):
+    def note(job, pipe, step, moment):
+        if (step.number, moment) == (1, "backward") and job.worker == culprit(tmp_path):
+            job.log("held", extra=sorted(pipe._layers.modules.keys() - pipe.layers.keys()))
+
+    disturb = both(faulty(tmp_path, 1, "backward", at=1, lasts=True), spoiling(3), note)
+    result = run(trainer(5, TIED, disturb, stages=2), workers=count)
+    assert {event["worker"] for event in events_of(result, "worker at fault")} == {culprit(tmp_path)}
+    torch.testing.assert_close(result.value[0], leaving_out(5, TIED, {3}), rtol=1e-3, atol=2e-4)
+    assert {len(seen["extra"]) for seen in logged(result, "held")} == {0}
 
 
 def test_a_lost_stage_comes_back_from_its_snapshot(run, tmp_path):

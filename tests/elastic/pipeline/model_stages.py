@@ -7,19 +7,25 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tests.elastic.controller.model_workers import Abort, Bug, ModelWorker
 from waypost.elastic.protocol import messages as said
 from waypost.elastic.protocol.plans import (
     AVERAGE,
     BUILD,
     COPY,
+    KEEP,
     LOAD,
     TIE,
     Copy,
     LayerInventory,
     StageReport,
     StoredCheckpoint,
+    is_abandoned,
 )
+from waypost.elastic.protocol.rollbacks import next_step
+from waypost.recovery.guard import GuardState
 
 
 class Content(NamedTuple):
@@ -55,12 +61,18 @@ class Root:
             return None, "the root cannot be read"
         return (whole[-1] if whole else None), ""
 
+    def abandon_after(self, plan):
+        self._epoch = self.world.referee.form.generation + 1
+        self.checkpoints = [one for one in self.checkpoints if one.stored.step <= plan.to]
+
     def save(self, worker, step):
         world, form = self.world, worker.group.form
         self._epoch = max(self._epoch, form.generation)
         self._parts[form.generation, step][worker.rank] = worker.contents()
         if worker.rank == 0:
-            stored = StoredCheckpoint(step, f"{form.generation}/{step}", worker.lineage, worker.metrics)
+            stored = StoredCheckpoint(
+                step, f"{form.generation}/{step}", worker.lineage, worker.metrics, worker.guard_state
+            )
             self.under_way[form.generation].append(stored)
             world.chaos.visit(worker, "saving", seconds := world.rng.expovariate(0.7))
             world.after(seconds, self._end, worker, worker.group)
@@ -70,6 +82,7 @@ class Root:
         if not writer.alive:
             return
         stored, error = self.under_way[form.generation][0], ""
+        facts = {}
         parts, is_closed = self._parts[form.generation, stored.step], referee.closed >= form.generation
         is_whole = len(parts) == form.plan.layout.size
         if writer.frozen or not (is_whole or is_closed):
@@ -79,10 +92,12 @@ class Root:
             error = "cut short"
         elif self.failures or world.plan.root_is_down:
             self.failures, error = self.failures and self.failures - 1, "the root is down"
-        else:
+        elif referee.is_finite(parts.values()):
             self.checkpoints.append(Checkpoint(stored, referee.checked(parts.values(), stored)))
+        else:
+            facts = {"healthy": False}
         self.under_way[form.generation].popleft()
-        writer.send(said.Saved(stored.step, 0.1, error, line=form.line))
+        writer.send(said.Saved(stored.step, 0.1, error, facts, line=form.line))
         group.wake()
 
 
@@ -95,7 +110,7 @@ class StageWorker(ModelWorker):
         self.at, self.rank, self.trained_as, self.own, self.held = 0, None, None, (), ()
         self.lineage, self.metrics, self.found, self.fault = [], {}, {}, ""
         self.has_left = self.has_returned = self.released = False
-        self.interruption = None
+        self.interruption, self.tries, self.guard_state = None, 0, GuardState()
 
     def contents(self):
         return {layer: self.modules[layer] for layer in self.held}
@@ -176,22 +191,26 @@ class StageWorker(ModelWorker):
             yield from self.busy("step", 0.8, said.STEP)
             if number == self.world.plan.bug_step and self.rank == layout.size - 1:
                 raise Bug("always")
-            yield from self.meet(number, said.REDUCE)
+            yield from self.meet((number, self.tries), said.REDUCE)
             for first, keeper in zip(firsts, form.plan.backup_ranks, strict=False):
                 if self.newest is not None and keeper == self.rank:
-                    self.keep(self.group.shared["snapshot", number, first])
+                    key = "snapshot", number, first
+                    yield from self.until(lambda key=key: key in self.group.shared, said.REDUCE)
+                    self.keep(self.group.shared[key])
             self.enter(said.COMMIT)
             self.world.referee.voted_with[self.number, form.generation] = self.contents()
-            stage_report = StageReport(
-                {0: (number + 1, 1)} if self.rank == layout.size - 1 else {},
-                squares=dict.fromkeys(self.own, 1.0),
-                seconds={layer: self.world.seconds[layer] for layer in self.own},
-            )
-            self.send(said.Vote(form.generation, number, stage_report=stage_report))
+            self.send(said.Vote(form.generation, number, stage_report=self.stage_report(), tries=self.tries))
             self.world.chaos.visit(self, "voted", 0.02)
             return (yield from self.receive(form.generation))
         except Abort as abort:
             self.leave(abort)
+
+    def stage_report(self):
+        return StageReport(
+            {0: (self.at + 1, 1)} if self.rank == self.group.form.plan.layout.size - 1 else {},
+            squares=dict.fromkeys(self.own, 1.0),
+            seconds={layer: self.world.seconds[layer] for layer in self.own},
+        )
 
     def keep(self, parts):
         self.snapshots |= parts
@@ -205,16 +224,22 @@ class StageWorker(ModelWorker):
                 yield from self.meet(("evaluating", self.at), said.MEETING)
         except Abort as abort:
             self.interruption = abort
-        self.at, self.metrics, outcome = self.at + 1, decision.metrics, decision.outcome
+        known, new = self.guard_state, decision.history
+        self.guard_state = replace(new, events=known.events) if new.totals == known.totals else new
+        self.at, self.metrics, outcome = next_step(new, self.at + 1), decision.metrics, decision.outcome
         self.modules = {layer: trained(layer, self.at, decision.generation) for layer in self.held}
         self.versions = dict.fromkeys(self.held, (self.at, decision.generation))
         self.snapshots = {key: content for key, content in self.snapshots.items() if key[1] in outcome.kept}
         self.snapshot_is_due = outcome.snapshot
         self.lineage = self.lineage if outcome.lineage is None else outcome.lineage
+        self.after_commit(decision)
         if decision.save:
             self.world.root.save(self, self.at)
         if decision.regroup:
             yield from self.part(meets=False)
+
+    def after_commit(self, decision):
+        pass
 
     def saves_over(self):
         under_way = self.world.root.under_way[self.group.form.generation]
@@ -243,7 +268,9 @@ class StageWorker(ModelWorker):
         self.send(said.Ready(self.at, done, self.fault, inventory=inventory))
         self.fault, self.found = "", {}
         self.world.chaos.visit(self, "ready", 0.02)
-        order = yield from self.receive()
+        yield from self.follow((yield from self.receive()), done)
+
+    def follow(self, order, done):
         if type(order) is said.RestoreState and order.verify:
             yield from self.busy("verifying", 1, said.SETUP)
             root, (part, parts) = self.world.root, order.share
@@ -266,7 +293,9 @@ class StageWorker(ModelWorker):
         assert not (self.has_returned and form.purpose == said.FINISH), "it has no code left to run"
         self.at, self.holds = self.at if self.has_left else form.step, True
         self.lineage, self.metrics, self.snapshot_is_due = plan.lineage, plan.metrics, plan.snapshot
-        owes_save = form.save is not None
+        self.tries, self.guard_state, owes_save = 0, form.history, form.save is not None
+        self.versions = {at: one for at, one in self.versions.items() if not is_abandoned(one, plan.rollbacks)}
+        self.snapshots = {key: one for key, one in self.snapshots.items() if not is_abandoned(key[1], plan.rollbacks)}
         try:
             yield from self.busy("rendezvous" if form.purpose == said.TRAIN else form.purpose, 0.1, said.SETUP)
             for number, makes in enumerate(plan.rounds):
@@ -276,6 +305,7 @@ class StageWorker(ModelWorker):
                 self.own = next(
                     s for s, r in zip(plan.layout.stages, plan.layout.replicas, strict=True) if self.rank in r
                 )
+                self.after_joining()
                 if owes_save:
                     owes_save = False
                     self.world.root.save(self, form.step)
@@ -295,6 +325,9 @@ class StageWorker(ModelWorker):
         elif form.purpose != said.FINISH:
             self.leave()
 
+    def after_joining(self):
+        pass
+
     def carry_out(self, number, makes):
         for make in makes:
             for position, (rank, layer, version) in enumerate((s.rank, s.layer, s.version) for s in make.sources):
@@ -307,6 +340,9 @@ class StageWorker(ModelWorker):
         for make in mine:
             keys, letters = [(number, self.rank, make.layer, at) for at in range(len(make.sources))], self.group.shared
             yield from self.until(lambda keys=keys, letters=letters: all(key in letters for key in keys), said.HEAL)
+            if make.how == KEEP:
+                self.snapshots[make.layer, make.sources[0].version] = letters[keys[0]]
+                continue
             self.versions.pop(make.layer, None)
             self.modules[make.layer] = self.made(make, [letters[key] for key in keys])
             if make.version is not None:

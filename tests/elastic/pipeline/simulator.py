@@ -72,6 +72,9 @@ class StageReferee(Referee):
     def has_saved(self, steps):
         return any(one.stored.step >= steps for one in self.world.root.checkpoints)
 
+    def is_finite(self, parts):
+        return True
+
     def checked(self, parts, stored):
         """The state that these ranks hold together, which must be a committed one but for what its lineage says."""
         world, state, step = self.world, {}, stored.step

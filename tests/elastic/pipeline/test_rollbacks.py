@@ -107,3 +107,17 @@ def test_a_run_that_no_rollback_cures_stops_with_its_last_good_step_saved(forked
         )
     saved = {name: tensor.numpy() for name, tensor in waypost.load(root)["model"].items()}
     torch.testing.assert_close(saved, leaving_out(4, SETUP, ()))
+
+
+def test_a_slow_divergence_goes_back_to_a_snapshot_that_newer_ones_have_not_displaced(forked):
+    """One update scrambles the weights. The loss must stay high for 16 steps, in which a snapshot is taken at each."""
+
+    def scramble(job, pipe, step, moment):
+        if (step.number, moment) == (40, "between"):
+            for weight in (weight for layer in pipe.layers.values() for weight in layer.parameters()):
+                weight.data.mul_(-3)
+
+    result = elastic.run(trainer(62, SETUP, scramble, stages=2), workers=2, snapshot_every=1)
+    ((cause, (start, stop)),) = rollbacks_of(result)
+    assert (cause, start) == ("diverged", 40)
+    torch.testing.assert_close(result.value[0], leaving_out(62, SETUP, range(start, stop)), atol=1e-4, rtol=1e-4)

@@ -4,10 +4,13 @@ import pytest
 
 from tests.elastic.controller.chaos import GENTLE, ROUGH, Plan
 from tests.elastic.controller.test_simulated import outcome_of
+from tests.elastic.pipeline import guarded_simulator
 from tests.elastic.pipeline.simulator import LATE_MOMENTS, World
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.pipeline.layouts import LayoutPlanner, _Partitioner
 from waypost.elastic.controller.pipeline.mode import PipelineMode
+from waypost.elastic.controller.pipeline.origins import OriginFinder
+from waypost.elastic.controller.pipeline.rewinding import StageRewinder
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.config import JobPolicy
@@ -57,3 +60,27 @@ def test_schedules_that_chance_seldom_finds(faults):
     policy = JobPolicy(1, 5, saves=True, heartbeat_timeout=8, idle_timeout=20, snapshot_every=1)
     for seed in range(15):
         assert outcome_of(World(seed, lambda _: Plan(policy, 2, faults)).run()) != "failed"
+
+
+def test_bad_numbers_cost_only_the_bad_steps_on_every_schedule():
+    # At 747 the stages are cut anew while a suspect's layers move, and at 778 the job is being stopped then.
+    worlds = [guarded_simulator.World(seed).run() for seed in (*range(250), 747, 778)]
+    seen = Counter(name for world in worlds for name in (*world.referee.kinds, outcome_of(world)))
+    assert {"worker at fault", "layers moved for a retry", "step skipped", "bad steps", "non-finite state"} <= set(seen)
+    assert seen["finished"] > 150
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (OriginFinder, "_after", lambda *_: 0),
+        (LayoutPlanner, "keep_away", lambda *_: None),
+        (StageRewinder, "judge", lambda *_: None),
+        (TransferPlan, "pass_on_snapshots", lambda *_: None),
+    ],
+)
+def test_the_simulator_catches_a_broken_guard(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=r"^seed \d+: "):
+        for seed in range(250):
+            guarded_simulator.World(seed).run()

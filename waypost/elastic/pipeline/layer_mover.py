@@ -22,6 +22,7 @@ from waypost.elastic.protocol.plans import (
     AVERAGE,
     BUILD,
     COPY,
+    KEEP,
     LOAD,
     TIE,
     Copy,
@@ -95,6 +96,8 @@ class LayerMover:
                         payloads[source] = serialized or self._serialize_source(source, task.how)
                         transport.send(task.rank, f"{number}/{task.layer}/{position}", tuple(payloads[source]))
                         self._client.enter(SETUP)
+            if number == len(plan.rounds) - 1:
+                self._vacate_device(plan, payloads, [task for task in tasks if task.how == COPY])
             del payloads
             mine = [task for task in tasks if task.rank == transport.rank]
             if loads := [task.layer for task in mine if task.how == LOAD]:
@@ -112,6 +115,21 @@ class LayerMover:
                 if task.version is not None:
                     self._layers.versions[task.layer] = task.version
         return received
+
+    def _vacate_device(self, plan: Plan, sent: dict[Source, SerializedState], copies: list[LayerTask]) -> None:
+        """A GPU may have no room for two stages, so a worker that swaps its own keeps that only in host memory."""
+        layers, rank = self._layers, self._transport.rank
+        if layers.device.type == "cpu" or rank >= plan.layout.size:
+            return
+        leaving = [layer for layer in layers.own if rank not in plan.layout.holders_of(layer)]
+        # It may keep the embedding or the head as a shadow.
+        if any(0 < layer < layers.shared - 1 for layer in {*layers.own} - {*leaving}):
+            return
+        for source in (task.sources[0] for task in copies):
+            version = layers.versions.get(source.layer)
+            if source in sent and source.layer in leaving and version is not None and version == source.version:
+                self._snapshots[source.layer, version] = sent[source]
+                layers.drop(source.layer)
 
     def take_snapshot(self) -> None:
         """At the start of a step, begin a snapshot if one is due."""
@@ -183,6 +201,10 @@ class LayerMover:
         fills: list[Callable[..., None]] = [partial(deserialize, serialized) for serialized in payloads]
         if task.how == COPY:
             layers.overwrite([layer], layers.state_of(layer), fills[0])
+        elif task.how == KEEP:
+            version = task.sources[0].version
+            assert version is not None
+            self._snapshots[layer, version] = payloads[0]
         elif task.how == TIE:
             for source, fill in zip(task.sources, fills, strict=True):
                 layers.overwrite([layer], layers.tied_state(source.tie, layer), fill)

@@ -16,6 +16,8 @@ Version = tuple[int, int]
 
 # How a rank gets a layer: from a peer, its factory, the root, its neighbours' average, or the layer that it is tied to.
 COPY, BUILD, LOAD, AVERAGE, TIE = "copy", "build", "load", "average", "tie"
+# The rank only keeps a peer's snapshot of the layer, which would otherwise leave the job with that peer.
+KEEP = "keep"
 
 
 def microbatches_in_flight(stages: int, swaps: bool) -> int:

@@ -30,21 +30,22 @@ class PipelineCommitter(StepCommitter):
         self.history = LayerHistory(self._state, description, self.rollbacks)
         self.planner, self._commits = LayoutPlanner(self._state, self.history), 0
         self._finder = OriginFinder()
-        # Of the present step: its last try's origins if it has been bad, and the suspects whose layers have moved.
+        # Of the present step: its last try's origins if it has been bad, and the suspect whose layers have moved.
         self._origins: list[Origin] | None = None
-        self._moved: list[Origin] = []
+        self._moved: Origin | None = None
         self._tried_in_place: set[Origin] = set()
         self._to_move: Origin | None = None
 
     @property
     def suspect(self) -> Origin | None:
         """A worker that has no replica, and must leave a layer to another until the step is decided."""
-        return next((one for one in reversed(self._moved) if self._is_staying(one.worker)), None)
+        return self._moved if self._moved and self._is_staying(self._moved.worker) else None
 
     def forget_tries(self) -> None:
-        """The step has been decided, or its weights are no longer those that were tried."""
-        self._origins, self._moved, self._tried_in_place, self._to_move = None, [], set(), None
+        """The step has been decided, or its weights or stages are no longer those that were tried."""
+        self._origins, self._moved, self._tried_in_place, self._to_move = None, None, set(), None
         self._finder.forget_tries()
+        self._guard.forget_tries()
 
     def _is_staying(self, worker: Worker) -> bool:
         return worker.number in self._state.workers and not worker.evict_reason
@@ -76,7 +77,7 @@ class PipelineCommitter(StepCommitter):
                     choices[rank] = max(choices[rank], 2)
         # Most faults pass, and a try in place costs far less than moving layers.
         again = [found for found in lone if found in self._tried_in_place]
-        can_move = suspect is None and (len(members) > 1 or bool(state.available_workers())) and not state.stopping
+        can_move = suspect is None and (len(members) > 1 or bool(state.available_workers()))
         self._to_move, self._tried_in_place = again[0] if again and can_move else None, {*lone}
         results = self._finder.results(reports, members, choices)
         return one._replace(results=results, is_conclusive=not (lone and can_move))
@@ -89,7 +90,7 @@ class PipelineCommitter(StepCommitter):
         if (origin := self._to_move) is None:
             super()._order_retry(generation, retry)
             return
-        self._moved.append(origin)
+        self._moved = origin
         warning = f"step {retry.step} goes bad on {origin.worker}, so another worker tries its layers"
         self._state.log_about(origin.worker, "layers moved for a retry", warning, layer=origin.layer)
         super()._order_retry(generation, replace(retry, regroup=True))
@@ -129,7 +130,6 @@ class PipelineCommitter(StepCommitter):
         self.history.snapshots = []
         self._saves.distrust(generation.members[0])
         self.forget_tries()
-        self._guard.forget_tries()
         self._guard.blame([worker for worker in differing if worker in suspects], "weights")
 
     def _metrics_of(self, votes: list[Vote]) -> dict[str, float]:

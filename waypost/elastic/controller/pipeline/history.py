@@ -24,14 +24,20 @@ class CopyIndex:
 
     def __init__(self, copies: Mapping[Worker, Iterable[Copy]]) -> None:
         self._holders: dict[tuple[int, Version], dict[Worker, bool]] = {}
+        self._in_snapshots: dict[tuple[int, Version], list[Worker]] = {}
         for worker, held in copies.items():
             for copy in held:
+                if not copy.is_live:
+                    self._in_snapshots.setdefault((copy.layer, copy.version), []).append(worker)
                 holders = self._holders.setdefault((copy.layer, copy.version), {})
                 holders[worker] = holders.get(worker, False) or copy.is_live
 
     def holders(self, layer: int, version: Version | None) -> dict[Worker, bool]:
         """The workers with this version of `layer`, and whether each has it in a module rather than a snapshot."""
         return self._holders.get((layer, version), {}) if version else {}
+
+    def snapshot_holders(self, layer: int, version: Version) -> list[Worker]:
+        return self._in_snapshots.get((layer, version), [])
 
     def newest(self, step: int) -> dict[int, Version]:
         """By layer, the newest version that any worker has, up to `step`."""
@@ -59,7 +65,7 @@ class SnapshotRecord(NamedTuple):
     metrics: dict[str, float]
     loss: float | None
     history: GuardState
-    is_lasting: bool = True  # the workers that stay have all of it
+    is_lasting: bool = True  # no part of it has been lost
 
 
 class LayerHistory:
@@ -160,8 +166,16 @@ class LayerHistory:
         for repair in repairs:
             self.versions[repair.layer], self._repairs[repair.layer] = (self._state.step, generation), repair
 
+    def held_for_guard(self, copy_index: CopyIndex) -> list[tuple[int, Version]]:
+        """The layers and versions of the whole snapshots of earlier steps that a rollback may need."""
+        if not self._rollbacks.is_on:
+            return []
+        whole = {one.step: one for one in self._whole(copy_index) if one.versions != self.versions}
+        held = (whole[step] for step in sorted(states_to_hold(self._rollbacks.history, self._state.step, whole)))
+        return [*dict.fromkeys((at, version) for one in held for at in self.stateful if (version := one.versions[at]))]
+
     def note_lasting(self, copy_index: CopyIndex) -> None:
-        """A generation is about to train. `copy_index` has the copies of the workers that are not leaving."""
+        """A generation is about to train. Only the snapshots that are still whole are worth holding."""
         whole = {*map(id, self._whole(copy_index))}
         self.snapshots = [one._replace(is_lasting=id(one) in whole) for one in self.snapshots]
 
@@ -169,12 +183,12 @@ class LayerHistory:
         """Whether to take a snapshot now. Where recovery needs none, the guard has a rare one taken for itself."""
         state, rollbacks = self._state, self._rollbacks
         is_backed_up = state.policy.takes_snapshots and stages > 1
+        same = [one for one in self.snapshots if one.versions == self.versions]
         if not is_backed_up:
             held = [one.step for one in self.snapshots if one.is_lasting]
-            is_due = rollbacks.is_on and is_copy_due(rollbacks.history, state.step, held)
+            is_due = rollbacks.is_on and (bool(same) or is_copy_due(rollbacks.history, state.step, held))
         if not is_due:
             return False
-        same = [one for one in self.snapshots if one.versions == self.versions]
         if is_backed_up and not same:
             state.log("snapshot", levels=["memory"])
         past = self._settled, {**self._repairs}, state.metrics, self.loss, rollbacks.history

@@ -4,15 +4,16 @@ from typing import Any
 
 from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.pipeline.commit import PipelineCommitter
-from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
+from waypost.elastic.controller.pipeline.history import CopyIndex
 from waypost.elastic.controller.pipeline.layouts import backup_ranks_of
 from waypost.elastic.controller.pipeline.rewinding import StageRewinder
+from waypost.elastic.controller.pipeline.status import pipeline_status
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.saving import MAX_TRIES
-from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
+from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SAVE_ONLY, TRAIN
-from waypost.elastic.protocol.plans import Copy, ModelDescription, Plan, StageLayout
+from waypost.elastic.protocol.plans import ModelDescription, Plan, StageLayout
 from waypost.elastic.protocol.rollbacks import NotFinite, RootListing
 from waypost.errors import RecoveryError
 from waypost.recovery.guard import restarted
@@ -92,6 +93,7 @@ class PipelineMode(Mode):
         elif not report.error and report.line != self._saves.line:
             pass  # the root has abandoned it
         elif self._saves.record(worker, report) and self._state.non_finite_step is not None:
+            self._saves.is_in_doubt |= self._state.failure is None
             self._state.revoke(f"the save of step {report.step} holds NaN or infinity")
 
     def on_lost(self, worker: Worker) -> None:
@@ -112,7 +114,7 @@ class PipelineMode(Mode):
     def _on_joined(self, worker: Worker) -> None:
         state, generation = self._state, self._state.generation
         if self._purpose == TRAIN:
-            worker.entered = state.generations
+            worker.entered, worker.holds = state.generations, state.step
         self._joined.add(worker)
         if generation and generation.purpose == FINISH and len(self._joined) == len(generation.members):
             if self._saves.is_durable:
@@ -244,6 +246,10 @@ class PipelineMode(Mode):
         for layer in self._history.stateful:
             holders = self._copy_index.holders(layer, self._history.versions[layer])
             needed.update([worker for worker in holders if not worker.evict_reason] or holders)
+        all_copies = self._history.index_of(ready, is_for_guard=True)
+        for key in self._history.held_for_guard(all_copies) if needed else ():
+            if all(worker.evict_reason for worker in all_copies.holders(*key)):
+                needed.update(all_copies.holders(*key))
         for worker in ready:
             is_holder = worker in needed or (needs_all and worker.inventory and worker.inventory.copies)
             worker.holds = self._state.step if is_holder else None
@@ -287,13 +293,15 @@ class PipelineMode(Mode):
         assert planner.layout is not None
         is_first, layout, was_stopping = state.first_formed is None, planner.layout, bool(state.stopping)
         self._log_decision()
-        if decision:
+        if decision or (self._committer.suspect and planner.trained != layout):
             self._committer.forget_tries()
-            self._guard.forget_tries()
         if (suspect := self._committer.suspect) is not None and purpose == TRAIN:
             planner.keep_away(*suspect)
         version = state.step, state.generations + 1
         transfers = TransferPlan(history, self._copy_index, layout, planner.placed, decision, version)
+        all_copies = history.index_of(state.workers_in(WorkerState.READY), is_for_guard=True)
+        if purpose in (TRAIN, HAND_OVER):
+            transfers.pass_on_snapshots(all_copies)
         if isinstance(decision, Rollback):
             self._saves.forget()
             # A later checkpoint is of steps that are about to be done again, and need not come out the same.
@@ -310,8 +318,7 @@ class PipelineMode(Mode):
             save = self._saves.ask(members[0])
             history.warn_of_saving()
         if purpose == TRAIN:
-            staying = [w for w in state.workers_in(WorkerState.READY) if not w.evict_reason]
-            history.note_lasting(history.index_of(staying, is_for_guard=True))
+            history.note_lasting(all_copies)
         snapshot = purpose == TRAIN and history.orders_snapshot(len(layout.stages), is_due=True)
         addresses = [(w.hello.address, w.inventory.port) for w in members if w.hello and w.inventory]
         backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in members])
@@ -376,58 +383,4 @@ class PipelineMode(Mode):
         self._rendezvous.release(workers)
 
     def status(self) -> dict[str, Any]:
-        state, history, layout, placed = self._state, self._history, self._planner.layout, self._planner.placed
-        if layout is None:
-            return {}
-        copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
-        backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in placed])
-        # The newest snapshot may still be on its way.
-        arrived = [one for one in history.snapshots if one.versions != history.versions] or history.snapshots
-        snapshot = arrived[-1] if arrived and state.policy.takes_snapshots else None
-        for layer in history.stateful:
-            if version := history.versions[layer]:
-                for rank in layout.holders_of(layer):
-                    copies[placed[rank]].append(Copy(layer, version, True))
-            if snapshot and (version := snapshot.versions[layer]):
-                for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
-                    for rank in (layout.replicas[stage][0], backup_ranks[stage]):
-                        copies[placed[rank]].append(Copy(layer, version, False))
-        # A silent worker may be gone already.
-        copies = _thinned(
-            {w: held for w, held in copies.items() if w.number in state.workers and not state.is_silent(w)}
-        )
-        costs = {
-            node: _cost_of(state, history, CopyIndex({w: held for w, held in copies.items() if w.node != node}))
-            for node in {None, *(worker.node for worker in copies)}
-        }
-        steps, methods = {}, {}
-        for node in sorted(state.by_node):
-            steps[node], methods[node] = costs.get(node, costs[None])
-        stages = [
-            {"layers": [stage.start, stage.stop - 1], "workers": [placed[rank].number for rank in ranks]}
-            for stage, ranks in zip(layout.stages, layout.replicas, strict=True)
-        ]
-        return {"stages": stages, "steps_lost_if_node_dies": steps, "recovery_if_node_dies": methods}
-
-
-def _thinned(copies: dict[Worker, list[Copy]]) -> dict[Worker, list[Copy]]:
-    """Keep each copy on two nodes at most, which is enough to tell what losing any one node would cost."""
-    nodes: dict[Copy, set[str]] = {}
-    thinned: dict[Worker, list[Copy]] = {}
-    for worker, held in copies.items():
-        for copy in held:
-            if len(known := nodes.setdefault(copy, set())) < 2 and worker.node not in known:
-                known.add(worker.node)
-                thinned.setdefault(worker, []).append(copy)
-    return thinned
-
-
-def _cost_of(state: ControllerState, history: LayerHistory, copy_index: CopyIndex) -> tuple[int, str]:
-    """The steps that a recovery from these copies would lose, and its method."""
-    try:
-        decision = history.choose(copy_index, state.durable)
-    except RecoveryError:
-        return state.step - (state.durable or 0), "none"
-    if isinstance(decision, Rollback):
-        return max(state.step - decision.step, 0), "exact"
-    return 0, ", ".join(sorted({repair.method for repair in decision})) or "exact"
+        return pipeline_status(self._state, self._history, self._planner)
