@@ -34,7 +34,7 @@ def weights_of(model):
     return {name: whole(tensor).numpy() for name, tensor in model.state_dict().items()}
 
 
-def trainer(total, disturb=lambda job, step, moment: None, *, loads=False, shard=None):
+def trainer(total, disturb=lambda job, step, moment: None, *, loads=False, shard=None, offset=lambda number: 0):
     """`disturb` is called at "forward", where it may return a factor for the loss, and at "applied", to break."""
 
     def train(job):
@@ -52,7 +52,7 @@ def trainer(total, disturb=lambda job, step, moment: None, *, loads=False, shard
                 for batch in step.microbatches():
                     loss = loss_of(model, batch if loads else data[batch]) * (disturb(job, step, "forward") or 1)
                     loss.backward()
-                    step.record(loss=loss)
+                    step.record(loss=loss + offset(step.number))
                 step.commit()
                 optimizer.step()
                 scheduler.step()

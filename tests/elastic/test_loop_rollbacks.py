@@ -2,9 +2,11 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import waypost
@@ -159,3 +161,74 @@ def test_resume_step_is_not_carried_out_again_after_a_rollback(forked, tmp_path)
     result = elastic.run(trainer(9), resume_step=2, **options)
     assert [event["step"] for event in events_of(result, "step")] == [8]
     assert_left_out(result, 9, [4])
+
+
+def test_a_long_run_goes_back_to_a_recent_copy_and_keeps_only_two(forked, monkeypatch):
+    def count_copies(job, step, moment):
+        assert len(job._context.loop.copies._copies) <= 2
+
+    monkeypatch.setattr("waypost.elastic.controller.copies._TIMES_THE_COPY", 0)
+    result = elastic.run(trainer(272, both(count_copies, after(270, spoil_weight))))
+    assert rollbacks_of(result) == [(256, NOT_FINITE, [270, 271])]
+    assert_left_out(result, 272, [270])
+
+
+def test_harder_data_is_trained_on_after_all(forked, tmp_path):
+    train = trainer(60, loads=True, offset=lambda number: 30 * (number >= 30))
+    result = elastic.run(train, checkpoint=tmp_path / "root", save_every=7)
+    assert [cause for _, cause, _ in rollbacks_of(result)] == ["diverged", "harder data"]
+    assert_left_out(result, 60, [])
+
+
+def test_a_rollback_on_s3_with_sums_between_the_steps(forked, s3_root):
+    def evaluate(job, step, moment):
+        if moment == "applied":
+            assert job.sum(lambda item: item * step.number, range(5)) == 10 * step.number
+
+    result = elastic.run(
+        trainer(11, both(poisoned(range(3, 8)), evaluate)), workers=2, checkpoint=s3_root, save_every=2
+    )
+    assert rollbacks_of(result) == [(2, "bad steps", [3, 8])]
+    assert_left_out(result, 11, range(3, 8))
+    assert 4 not in steps_in(s3_root) and history_in(s3_root).totals["rollback"] == 1
+
+
+def read_numbers(shard):
+    return (torch.tensor([int(shard) + row / 20]) for row in range(15))
+
+
+@pytest.mark.parametrize("has_root", [False, True])
+def test_every_kind_of_state_goes_back_to_the_bit_and_a_stream_goes_past_the_step(forked, tmp_path, has_root):
+    """The truth is a run in which that step is skipped, and nothing is restored."""
+
+    def train(job, is_spoilt):
+        model = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+        model[3].bias.requires_grad_(False)
+        optimizer, average = torch.optim.Adam(model.parameters(), 1e-2), torch.optim.swa_utils.AveragedModel(model)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=3)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+        job.track(model=model, optimizer=optimizer, average=average, scaler=scaler, plateau=plateau, seen={})
+        loader = waypost.DataLoader(waypost.Shards(["0", "1"], read_numbers), global_batch=8, num_workers=1)
+        for step in job.steps(12, microbatch=2, data=loader):
+            with step:
+                for batch in step.microbatches():
+                    loss = model(batch).square().mean() * (torch.nan if step.number == 6 and not is_spoilt else 1)
+                    scaler.scale(loss).backward()
+                    step.record(loss=loss, mean=batch.mean())
+                step.commit()
+                scaler.step(optimizer)
+                scaler.update()
+                average.update_parameters(model)
+                plateau.step(step.metrics["loss"])
+                job.state["seen"][f"step {step.number}"] = step.metrics["mean"]
+                if step.number == 5:
+                    model[3].bias.requires_grad_(True)
+                if step.number == 6:
+                    spoil_weight(job)
+        return model.state_dict() | average.state_dict() | job.state["seen"] | {"scale": scaler.get_scale()}
+
+    saving = {"checkpoint": tmp_path / "root", "save_every": 4} if has_root else {}
+    result = elastic.run(partial(train, is_spoilt=True), workers=2, deterministic=True, **saving)
+    assert rollbacks_of(result) == [(4 * has_root, NOT_FINITE, [6, 7])]
+    truth = elastic.run(partial(train, is_spoilt=False), deterministic=True)
+    torch.testing.assert_close(result.value, truth.value, atol=0, rtol=0)

@@ -111,7 +111,7 @@ class DataParallelMode(Mode):
 
     def _on_restored(self, worker: Worker, ready: messages.Ready, **facts: Any) -> None:
         state, origin = self._state, ready.restored or Origin(ready.holds or 0)
-        if not origin.step and state.durable:
+        if not origin.step and state.durable and state.non_finite_step is None:
             state.end(
                 error=f"step {state.durable} was saved, but {worker} finds no checkpoint, and the job would start "
                 "again from step 0; checkpoint= must be one place that all nodes share, and must not be deleted"

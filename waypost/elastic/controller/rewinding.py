@@ -207,6 +207,10 @@ class Rewinder:
         for worker in workers:
             self._asked[worker] = order
             state.set_state(worker, WorkerState.RESTORING)
+            # It may no longer have the state of its set-up, so it could not begin again from an empty root.
+            worker.joined = state.now if worker.joined is None else worker.joined
+            if worker.replica is not None:
+                worker.replica.has_joined = True
         state.send(workers, order)
 
     def _reset(self) -> None:

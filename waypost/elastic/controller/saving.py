@@ -74,8 +74,10 @@ class SaveTracker:
     def answer_requests(self) -> None:
         """Answer those that the root has caught up with. Steps that were lost meanwhile can no longer be saved."""
         state = self._state
+        if state.durable is None or state.durable == state.non_finite_step or self.is_in_doubt:
+            return
         for number, step in list(self.requests.items()):
-            if state.durable is not None and state.durable >= min(step, state.step) and not self.is_in_doubt:
+            if state.durable >= min(step, state.step):
                 self._answer(number)
 
     def _answer(self, number: int, error: str = "") -> None:

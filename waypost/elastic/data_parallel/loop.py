@@ -164,7 +164,7 @@ class DataParallelLoop(BaseLoop):
         stored = []
         if order.copy is None:
             stored = self._prepare_restore(is_as_set_up)
-            self.number, metrics = checkpoints.restore(self.state, self._sample_order)
+            self.number, metrics = checkpoints.restore(self.state, self._sample_order, is_as_set_up)
             self._frozen_masks.restore(metrics)
         elif (copy := self.copies.get(order.copy)) is not None:
             refill(self.state, copy.state, checkpoints)

@@ -16,7 +16,7 @@ from waypost import errors
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.engine import DivergenceJudge, Engine, fill_from
 from waypost.checkpoint.options import CheckpointerOptions
-from waypost.checkpoint.reports import SaveHandle, SaveReport
+from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.checkpoint.state.start import merged, start_of
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.protocol.messages import Note, Saved
@@ -79,7 +79,9 @@ class CheckpointClient:
         is_short = history is not None and known is not None and history.totals == known.totals
         self.history = replace(history, events=known.events) if history and known and is_short else history
 
-    def restore(self, state: dict[str, Any], sample_order: dict[str, int]) -> tuple[int, dict[str, float]]:
+    def restore(
+        self, state: dict[str, Any], sample_order: dict[str, int], is_as_set_up: bool
+    ) -> tuple[int, dict[str, float]]:
         """Fill the whole state and `history` from the newest checkpoint, if any, and return its step and metrics."""
         self.history = None if self._config.policy.guard is None else GuardState()
         if not self._root:
@@ -92,8 +94,14 @@ class CheckpointClient:
             try:
                 report = engine.restore(generators=False)
             except errors.CorruptError as error:
-                message = f"the job has nothing to resume from, so give it a new root: {error}"
-                raise errors.StateError(message) from error
+                if not (is_as_set_up and self._awaits_first_rollback()):
+                    message = f"the job has nothing to resume from, so give it a new root: {error}"
+                    raise errors.StateError(message) from error
+                report = RestoreReport(found=False)
+                if self._is_first:
+                    self._client.send(
+                        Note("resuming", {}, "every checkpoint holds NaN or infinity, so the run begins again")
+                    )
             self.start, self.history = engine.lineage.start, self.history and from_lineage(engine.lineage)
         # A replica's engine stays open, since it knows which snapshots its own will replace.
         if self._group is None:
@@ -111,11 +119,7 @@ class CheckpointClient:
             return True
         if 0 in stored or 0 not in states_to_hold(GuardState(), max(stored), [0, *stored]):
             return False
-        with suppress(errors.WaypostError):
-            return bool(
-                supervise(lambda: locate(self._storage(), min(stored))[1].manifest, self._timeout).lineage.guard
-            )
-        return False
+        return self._was_guarded(min(stored))
 
     def abandon_after(self, step: int, term: int, plan: GuardRollback | None = None) -> int | None:
         """Record a rollback in the root, and return the step that it now resumes from. That then follows `plan`."""
@@ -272,6 +276,16 @@ class CheckpointClient:
             engine.abort(error)
 
         return start_daemon("waypost-abort-saves", abort)
+
+    def _was_guarded(self, step: int | None) -> bool:
+        with suppress(errors.WaypostError):
+            return bool(supervise(lambda: locate(self._storage(), step)[1].manifest, self._timeout).lineage.guard)
+        return False
+
+    def _awaits_first_rollback(self) -> bool:
+        """Whether a guarded job has saved only steps that were not finite, and was ended before it had rolled back."""
+        current = [] if self.history is None else supervise(lambda: read_run(self._storage()), self._timeout).current
+        return bool(current) and not any(found.healthy for found in current) and self._was_guarded(current[0].step)
 
     def _set_lineage(self, engine: Engine, step: int, events: Iterable[Any] = ()) -> None:
         """Have the next save record the guard's state, and spare the checkpoints that a rollback may need."""
