@@ -6,8 +6,9 @@ import torch
 import waypost
 from tests.elastic.pipeline.faults import Poisoned, both, leaving_out, spoiling
 from tests.elastic.pipeline.model import Setup, killing, starting_together, trainer
-from tests.elastic.training import assert_identical, events_of, is_first
+from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
+from waypost.elastic.pipeline import layer_mover
 from waypost.recovery.guard import from_lineage
 from waypost.universal_format.run_listing import locate, read_run
 from waypost.universal_format.storage import open_storage
@@ -121,3 +122,18 @@ def test_a_slow_divergence_goes_back_to_a_snapshot_that_newer_ones_have_not_disp
     ((cause, (start, stop)),) = rollbacks_of(result)
     assert (cause, start) == ("diverged", 40)
     torch.testing.assert_close(result.value[0], leaving_out(62, SETUP, range(start, stop)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("recovery", ["exact", "checkfree"])
+def test_with_little_memory_the_guard_holds_no_snapshot_of_its_own(forked, recovery):
+    def count(job, pipe, step, moment):
+        if (step.number, moment) == (5, "start"):
+            job.log("held", steps=sorted({step for _, (step, _) in job._context.loop.stage.mover._snapshots}))
+
+    def train(job):
+        layer_mover.headroom = lambda: (1000, "a test")
+        return trainer(6, SETUP, count, stages=2)(job)
+
+    result = elastic.run(train, workers=2, recovery=recovery)
+    assert events_of(result, "no room for a copy")
+    assert [seen["steps"] for seen in logged(result, "held")] == [[4] if recovery == "exact" else []] * 2
