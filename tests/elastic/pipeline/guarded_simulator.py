@@ -59,7 +59,6 @@ class GuardedWorker(StageWorker):
             for position in (*range(len(path)), *range(-len(path), 0)):
                 stage = position if position >= 0 else -1 - position
                 (where, factor), spoilt = numbers[rank := path[stage]]
-                received = value
                 value *= factor if where == ("forward" if position >= 0 else "backward") else 1
                 value *= nan if spoilt and world.trouble == "spoilt weights" else 1
                 if position == len(path) - 1:
@@ -68,7 +67,7 @@ class GuardedWorker(StageWorker):
                 if position < 0:
                     sums[rank] += value * (factor if where == "sum" else 1)
                 if rank == self.rank:
-                    passes.append(Pass(microbatch, position, layout.stages[stage][-(position >= 0)], received, value))
+                    passes.append(Pass(microbatch, position, layout.stages[stage][-(position >= 0)], value))
         total = sum(sums[rank] for rank in next(ranks for ranks in layout.replicas if self.rank in ranks))
         squares = dict.fromkeys(self.own, total * total)
         seconds = {layer: world.seconds[layer] for layer in self.own}

@@ -1,4 +1,4 @@
-"""The norms of what a worker receives and sends in a step, which show the controller where a bad value began."""
+"""The norms of what a worker sends in a step, which show the controller where a bad value began."""
 
 from collections.abc import Iterable, Sequence
 from math import hypot
@@ -11,11 +11,11 @@ from waypost.elastic.protocol.plans import Pass
 
 
 class NormTrace:
-    """Takes each norm at once, since a layer may overwrite its input. Only `passes` waits for the device."""
+    """Takes each norm at once, so that no activation is kept for it. Only `passes` waits for the device."""
 
     def __init__(self, is_on: bool) -> None:
         self._is_on = is_on
-        self._noted: list[tuple[int, int, int, list[Tensor], list[Tensor]]] = []
+        self._noted: list[tuple[int, int, int, list[Tensor]]] = []
 
     def of_activations(self, tensors: Sequence[Tensor], needs_grad: Sequence[bool]) -> list[Tensor]:
         if any(needs_grad) or not self._is_on:
@@ -26,17 +26,17 @@ class NormTrace:
     def of(self, tensors: Iterable[Tensor | None]) -> list[Tensor]:
         return [norm_of(t.detach()) for t in tensors if t is not None and t.itemsize > 1] if self._is_on else []
 
-    def note(self, microbatch: int, position: int, layer: int, received: list[Tensor], sent: list[Tensor]) -> None:
+    def note(self, microbatch: int, position: int, layer: int, sent: list[Tensor]) -> None:
         if self._is_on:
-            self._noted.append((microbatch, position, layer, received, sent))
+            self._noted.append((microbatch, position, layer, sent))
 
     def passes(self) -> list[Pass]:
         by_device: dict[torch.device, list[Tensor]] = {}
-        for norm in (norm for *_, received, sent in self._noted for norm in (*received, *sent)):
+        for norm in (norm for *_, sent in self._noted for norm in sent):
             by_device.setdefault(norm.device, []).append(norm)
         values = {device: iter(torch.stack(norms).tolist()) for device, norms in by_device.items()}
 
         def total(norms: list[Tensor]) -> float:
             return hypot(*[next(values[norm.device]) for norm in norms])
 
-        return [Pass(at, position, layer, total(got), total(sent)) for at, position, layer, got, sent in self._noted]
+        return [Pass(at, position, layer, total(sent)) for at, position, layer, sent in self._noted]

@@ -266,7 +266,7 @@ class PipelineStep(Step):
 
     def _forward(self, action: Action, path: Path, batch: Batch) -> None:
         (microbatch, segment, _), stage, last = action, self._stage, self._layers.shared - 1
-        layers, target, received = path[segment].layers, None, []
+        layers, target = path[segment].layers, None
         if segment == 0:
             self._client.enter(self._attempt.phase)
             given, target = self._batch(batch, microbatch)
@@ -278,7 +278,6 @@ class PipelineStep(Step):
                 target = self._targets.pop(microbatch) if is_kept else self._batch(batch, microbatch)[1]
             header, tensors = self._receive_timed(self._transport.receive_message, f"forward/{microbatch}/{segment}")
             given = Activations(header.structure, tensors, [meta.requires_grad for meta in header.metas])
-            received = self._trace.of_activations(given.tensors, given.needs_grad)
         saved = self._saved[microbatch, segment] = []
         for layer in layers:
             seed_generators(self._batches.seed, self.number, microbatch, layer)
@@ -292,7 +291,7 @@ class PipelineStep(Step):
             sent = self._trace.of_activations(given.tensors, given.needs_grad)
             key = f"forward/{microbatch}/{segment + 1}"
             self._transport.send_flat(path[segment + 1].rank, key, given.structure, given.tensors)
-        self._trace.note(microbatch, segment, layers[-1], received, sent)
+        self._trace.note(microbatch, segment, layers[-1], sent)
 
     def _backward(self, action: Action, path: Path) -> None:
         (microbatch, segment, _), batches = action, self._batches
@@ -302,11 +301,11 @@ class PipelineStep(Step):
             grads = [torch.full_like(loss, batches.size_of(microbatch) / batches.global_batch if total is None else 1)]
         else:
             grads = self._receive_timed(self._transport.receive, f"backward/{microbatch}/{segment}")
-        saved, received = self._saved.pop((microbatch, segment)), self._trace.of(grads)
+        saved = self._saved.pop((microbatch, segment))
         while saved:
             layer, grads = saved[-1].layer, self._stage.runner.backward(saved.pop(), grads)
             self._stage.reducer.after_backward(layer, microbatch)
-        self._trace.note(microbatch, -1 - segment, path[segment].layers[0], received, self._trace.of(grads))
+        self._trace.note(microbatch, -1 - segment, path[segment].layers[0], self._trace.of(grads))
         if segment:
             self._transport.send(path[segment - 1].rank, f"backward/{microbatch}/{segment - 1}", grads)
 

@@ -148,13 +148,12 @@ class Plan(Struct, frozen=True):
 
 
 class Pass(Struct, frozen=True, array_like=True):
-    """The norms around one microbatch's forward or backward pass through a worker's layers."""
+    """One microbatch's forward or backward pass through a worker's layers. It has received what the last one sent."""
 
     microbatch: int
     position: int  # of those layers in the path, counted from 0 forwards; the backward pass has `-1 - position`
     layer: int  # the last that it went through
-    received: float
-    sent: float  # at the end of the forward passes, of the loss
+    sent: float  # the norm of its result, which at the end of the forward passes is the loss
 
 
 class StageReport(Struct, frozen=True):

@@ -38,7 +38,7 @@ class OriginFinder:
                 works[rank].append(work)
                 if work is not None:
                     part = range(microbatch, microbatch + 1), work, one.layer
-                    results.append(Result(part, (members[rank].number,), (one.received, one.sent), choices[rank]))
+                    results.append(Result(part, (members[rank].number,), (one.sent,), choices[rank]))
                     work = self._after(part, one.sent)
         for rank, report in enumerate(reports):
             if works[rank] and None not in works[rank]:
@@ -58,7 +58,7 @@ class OriginFinder:
 
         found = []
         for _, path in _paths(reports):
-            odd = ((rank, one) for rank, one in path if not isfinite(one.received) or is_odd(_key(one), one.sent))
+            odd = ((rank, one) for rank, one in path if is_odd(_key(one), one.sent))
             if first := next(odd, None):
                 found.append(Origin(members[first[0]], first[1].layer))
         for stage, ranks in zip(layout.stages, layout.replicas, strict=True) if not found else ():
