@@ -163,7 +163,7 @@ class Engine:
         self._saver.before_restore()
         self.drain()
         # The program may have finished setting its state up since it made the Checkpointer.
-        if not self._restores and not self._saver.has_jobs:
+        if not (self._restores or self._saver.has_jobs or self.is_rolling_back):
             self.start = start_of(self.state)
         self._restores += 1
         request = RestoreRequest(step, strict, skip, cast, bool(generators), start=self.start, url=self.location)

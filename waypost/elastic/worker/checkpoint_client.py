@@ -90,6 +90,8 @@ class CheckpointClient:
         self.open(state)
         engine = self._engine
         assert engine is not None
+        if not is_as_set_up:  # or what training has added to the state would be kept, as if the script had added it
+            engine.start, engine.is_rolling_back = self.start, True
         with _logged_by_the_driver(self._client):
             try:
                 report = engine.restore(generators=False)
