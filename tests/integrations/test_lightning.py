@@ -188,7 +188,8 @@ def test_the_last_save_is_copied_before_a_hook_may_swap_in_other_weights(tmp_pat
     with mock.patch.object(stager, "stage", stage):
         swapping = callbacks.LambdaCallback(**{hook: lambda *_: events.append("swapped")})
         fit(WaypostCheckpoint(tmp_path), extra=[swapping], **length)
-    assert events == ["copied", "swapped"]
+    # The first copies are the guard's.
+    assert events[-2:] == ["copied", "swapped"]
 
 
 def test_a_fit_that_max_steps_ended_amid_an_epoch_can_be_extended(tmp_path):

@@ -87,6 +87,8 @@ def test_a_fresh_start_lasts_from_its_first_step_and_keeps_the_earlier_run(tmp_p
     earlier = fit(WaypostCheckpoint(tmp_path, keep=1))
     with pytest.raises(InterruptedError):
         fit(WaypostCheckpoint(tmp_path, keep=1, resume=False), extra=[Strike(2, crash)], max_epochs=2)
-    assert len(fit(WaypostCheckpoint(tmp_path, keep=1), max_epochs=2).seen) == 12
+    # It goes on from the guard's copy of its first step.
+    model = fit(WaypostCheckpoint(tmp_path, keep=1), max_epochs=2)
+    assert (len(model.seen), whole(model)) == (11, whole(fit(max_epochs=2)))
     assert waypost.open(tmp_path).step == 12
     assert torch.equal(waypost.open(tmp_path, step=18).read("model/net.0.weight"), earlier.net[0].weight)

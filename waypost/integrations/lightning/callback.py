@@ -17,13 +17,14 @@ from waypost.integrations.arguments import RunArguments, split_options
 from waypost.integrations.common import check_release
 from waypost.integrations.global_batch import GLOBAL_BATCH
 from waypost.integrations.lightning.ckpt_files import ckpt_paths, newest_ckpt
-from waypost.integrations.lightning.packages import package_of, packages_in_use, wrap
+from waypost.integrations.lightning.packages import has_strategy, package_of, packages_in_use, wrap
 from waypost.integrations.lightning.paths import LAST, Root, chosen_path, load_weights
 from waypost.integrations.lightning.position import LoaderPosition
 from waypost.integrations.lightning.runner import FitRunner, SaveCadence
 from waypost.integrations.lightning.state import FitState, fit_arguments, is_finished
 from waypost.integrations.lightning.stock_fit import StockFit
 from waypost.integrations.lightning.strategies import GradientScale, check_set_up, requeue, requeue_signal
+from waypost.recovery.guard import Guard, checked_guard
 from waypost.reshard.formats.lightning import EPOCH_BATCHES
 from waypost.runtime.patching import replaced
 from waypost.runtime.signals import DEFAULT_SIGNALS
@@ -50,6 +51,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         snapshot_every_n_steps: Also take a snapshot in memory every so many steps.
         resume: None resumes only a run with the same arguments, True any run, and False begins a new one at step 0.
         replay: On a resume, load the epoch's earlier batches again if the loader has workers. False skips by index.
+        guard: Skip bad steps and roll back from divergence. A `waypost.Guard` gives options, and False turns it off.
         **options: Those of `waypost.Checkpointer`, except `group` and `local`; and `skip`, `strict` and `cast` of its
             `restore`. `keep_best` names a logged metric.
 
@@ -59,6 +61,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
 
     Raises:
         UsageError: An argument cannot be right. `fit` raises it for a set-up that cannot be resumed exactly.
+        DivergenceError: From `fit`, if rolling back has not helped. The last good state is saved.
 
     Example:
         L.Trainer(callbacks=[WaypostCheckpoint("runs/a", every_n_steps=500, keep=3)]).fit(model, loader)
@@ -72,6 +75,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         snapshot_every_n_steps: int | None = None,
         resume: bool | None = None,
         replay: bool = True,
+        guard: Guard | bool = True,
         **options: Any,
     ) -> None:
         _check_release(packages_in_use()[0])
@@ -91,6 +95,9 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         if any(pattern.partition("/")[0] == "trainer" for pattern in self._restore_options.get("skip", ())):
             raise UsageError("a fit cannot resume without its loops and position, so skip= cannot name `trainer`")
         self.url, self._options, self._resume, self._replay = url, options, resume, replay
+        self._guard = checked_guard(guard)
+        if self._guard is not None and self._guard.audit_every is not None:
+            raise UsageError("audit_every is for an elastic job, where one worker can do another's microbatch")
         self._cadence = SaveCadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
         self.restored: RestoreReport | None = None
         self.stats: Stats | None = None
@@ -124,6 +131,8 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
             wrap(self._patches, connector, loading, partial(load_weights, trainer, Root(self.url, self._options)))
             return
         check_set_up(trainer)
+        if self._guard is not None and self._guard.skip_spikes and has_strategy(trainer, "DeepSpeedStrategy"):
+            raise UsageError("skip_spikes cannot work under DeepSpeed, which measures the gradients as it applies them")
         if sum(isinstance(callback, WaypostCheckpoint) for callback in trainer.callbacks) > 1:
             raise UsageError("a Trainer can resume from one root only, and has more than one WaypostCheckpoint")
         wrap(self._patches, connector, loading, self._put_off_loading)
@@ -178,7 +187,8 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
                 elif not self.restored.found and resume is not False:
                     self.restored = self._start(trainer, checkpointer, arguments, stock) or self.restored
                 source = stock if stock.is_loaded else None
-                finished = FitRunner(trainer, checkpointer, state, arguments, self._cadence, rng, source).run(run)
+                runner = FitRunner(trainer, checkpointer, state, arguments, self._cadence, rng, source, self._guard)
+                finished = runner.run(run)
             finally:
                 self._checkpointer = None
                 stock.excuses.close()

@@ -27,6 +27,7 @@ class RunningMetrics:
         # What was restored waits here until it is logged again, because only then does Lightning make its metric.
         self._sums: dict[str, dict[str, Any]] = {}
         self._logged: dict[str, dict[str, Any]] = {}
+        self._found: list[Any] | None = None
 
     def state(self) -> dict[str, Any]:
         modules = self._modules()
@@ -45,8 +46,12 @@ class RunningMetrics:
     def load(self, saved: dict[str, Any]) -> None:
         self._sums, self._logged = dict(saved.get("sums", {})), dict(saved.get("logged", {}))
         for name, tracker in self._modules().items():
-            while isinstance(tracker, MetricTracker) and tracker.n_steps < saved.get("trackers", {}).get(name, 0):
-                tracker.increment()
+            if isinstance(tracker, MetricTracker) and (steps := saved.get("trackers", {}).get(name)) is not None:
+                while tracker.n_steps < steps:
+                    tracker.increment()
+                while tracker.n_steps > steps:  # after a rollback
+                    del tracker[-1]
+        self._found = None
         metrics = self._metrics()
         # The sanity check may have left something in them.
         for metric in metrics.values():
@@ -57,6 +62,29 @@ class RunningMetrics:
                 # Copies, since the members of a MetricCollection were saved as one tensor and now update it each.
                 for key, value in found["state"].items():
                     setattr(metric, key, _copied(value, "cpu" if _is_kept_on_cpu(metric, value) else metric.device))
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that takes back what is gathered from now on. It is cheap enough for every step."""
+        if self._found is None or not self._trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+            self._found = list(self._metrics().values())
+        found, sums, logged = self._found, dict(self._sums), dict(self._logged)
+        # Lightning replaces the tensors of its sums, while torchmetrics adds to its own in place.
+        results = {key: dict(vars(result)) for key, result in self._results.items()}
+        states = [(metric.update_count, _state_of(metric, joins=False)["state"]) for metric in found]
+
+        def take_back() -> None:
+            self._sums, self._logged = sums, logged
+            for key in list(self._results):
+                if key in results:
+                    vars(self._results[key]).update(results[key])
+                else:
+                    del self._results[key]
+            for metric, (updates, state) in zip(found, states, strict=True):
+                metric._update_count, metric._computed = updates, None
+                for name, value in state.items():
+                    setattr(metric, name, value)
+
+        return take_back
 
     def dealt_out(self, saved: dict[str, Any], ranks: int, of_rank: Callable[[int], dict[str, Any]]) -> dict[str, Any]:
         """This rank's share of what `ranks` other ranks saved, so that every sample still counts once.
@@ -130,13 +158,16 @@ def _how_logged(result: Any, names: dict[int, str]) -> dict[str, Any]:
     }
 
 
-def _state_of(metric: Any) -> dict[str, Any]:
+def _state_of(metric: Any, *, joins: bool = True) -> dict[str, Any]:
     state = {
         name: getattr(metric, name)
         for name in _UNDECLARED
         if isinstance(metric, WrapperMetric) and hasattr(metric, name)
     }
     for name, value in metric.metric_state.items():
+        if not joins:
+            state[name] = value.clone() if isinstance(value, torch.Tensor) else list(value)
+            continue
         # A list gains a tensor with each batch. Joined, as for a sync, it is one entry of the checkpoint.
         is_joinable = isinstance(value, list) and metric._reductions[name] is dim_zero_cat and _are_alike(value)
         state[name] = [dim_zero_cat(value)] if is_joinable else _copied(value)

@@ -78,6 +78,10 @@ class LoaderPosition:
         load_states()
         self.size.keep_global_batch(self._loader, self._new_dealer())
         self._dealer = self._new_dealer()
+        if self._saved and not self._loop.epoch_progress.total.started:
+            # The state is from before the first epoch, which reads from this very iterator.
+            imported(self._trainer, "loops.fit_loop")._set_sampler_epoch(self._loader, 0)
+            RngSnapshot.decoded(self._saved["moments"]["made"]).restore(self._loader_state)
         self._rng_at["made"] = RngSnapshot.now(self._loader_state, orders=True)
 
     def check(self) -> None:
@@ -155,7 +159,7 @@ class LoaderPosition:
     def _move(self, done: int, rest: tuple[Remainder, int] | None) -> None:
         saved, loop, fetcher = self._saved, self._loop, self._loop._data_fetcher
         imported(self._trainer, "loops.fit_loop")._set_sampler_epoch(
-            self._loader, loop.epoch_progress.current.started - 1
+            self._loader, max(loop.epoch_progress.current.started - 1, 0)
         )
         if self._is_stateful:
             self._loader.load_state_dict(saved["loader"])

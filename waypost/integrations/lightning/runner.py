@@ -6,17 +6,28 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch.nn.parameter import is_lazy
+
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.torch_compat.deepspeed import gradients_left_out
 from waypost.data.replay import RngSnapshot
 from waypost.integrations.arguments import RunArguments
-from waypost.integrations.common import Preempted
+from waypost.integrations.common import MustRollBack, Preempted
+from waypost.integrations.lightning.bad_steps import GuardedSteps
 from waypost.integrations.lightning.packages import callbacks_of, wrap
 from waypost.integrations.lightning.position import loader_arguments
-from waypost.integrations.lightning.state import FitState, UnfinishedBatch, has_stopped_early
+from waypost.integrations.lightning.rewinding import Rewinding
+from waypost.integrations.lightning.state import (
+    FitState,
+    UnfinishedBatch,
+    has_reached_limit,
+    has_stopped_early,
+    is_finished,
+)
 from waypost.integrations.lightning.stock_fit import StockFit
 from waypost.integrations.lightning.strategies import carries_gradients, is_accumulating, steps_taken
 from waypost.integrations.lightning.validation import StoppableValidation
+from waypost.recovery.guard import Guard
 from waypost.runtime.patching import replaced
 
 _log = logging.getLogger("waypost")
@@ -47,17 +58,26 @@ class FitRunner:
         cadence: SaveCadence,
         restored_rng: RngSnapshot | None,
         stock: StockFit | None,
+        guard: Guard | None,
     ) -> None:
         self._trainer, self._checkpointer, self._state, self._cadence = trainer, checkpointer, state, cadence
         self._loop, self._position, self._engine = trainer.fit_loop, state.position, engine_of(checkpointer)
+        self._arguments, self._has_compared_loader = arguments, False
+        self._has_checkpoint = restored_rng is not None
+        self._guarded = None if guard is None else GuardedSteps(trainer, self._engine, guard, state)
+        self._rewinding = Rewinding(trainer, checkpointer, state, arguments)
+        self._go_on_from(restored_rng, stock)
+
+    def _go_on_from(self, restored_rng: RngSnapshot | None, stock: StockFit | None) -> None:
+        trainer, state = self._trainer, self._state
         # The restored generators, kept until the loops reach the saved point, because they draw numbers on the way.
-        self._restored_rng, self._stock, self._arguments = restored_rng, stock, arguments
+        self._restored_rng, self._stock = restored_rng, stock
         self._is_resuming = restored_rng is not None or stock is not None
         # `global_step` at the last boundary, and the steps that had been taken at the start of the last batch.
         self._boundary_step, self._batch_step = trainer.global_step, steps_taken(trainer)
         self._is_saved = stock is None and state.unfinished is None
-        self._has_checkpoint, self._owes_save = restored_rng is not None, stock is not None
-        self._left_epoch_early = self._stop_is_held = self._has_compared_loader = self._is_ending_batch = False
+        self._owes_save, self._is_starting = stock is not None, True
+        self._left_epoch_early = self._stop_is_held = self._is_ending_batch = False
 
     def run(self, run: Callable[[], None]) -> bool:
         """Call Lightning's `run` with the loops wrapped. Returns False if it was preempted."""
@@ -65,6 +85,9 @@ class FitRunner:
         with ExitStack() as patches:
             wrap(patches, epoch_loop._results, "update_metrics", self._state.running.update)
             wrap(patches, self._trainer.strategy, "backward", self._state.gradient_scale.backward)
+            if self._guarded is not None:
+                for part in (self._guarded, self._state.untrained, self._rewinding):
+                    part.install(patches)
             wrap(patches, loop, "setup_data", self._make_loader)
             wrap(patches, loop, "on_advance_start", self._start_epoch)
             wrap(patches, epoch_loop, "reset", self._reset_counts)
@@ -76,9 +99,9 @@ class FitRunner:
             wrap(patches, loop, "on_advance_end", self._end_epoch)
             wrap(patches, loop, "on_run_end", self._end_run)
             try:
-                run()
-                if self._is_resuming and not self._is_saved and loop._data_fetcher is not None:
-                    self._finish_last_step()
+                while not self._run_to_end(run):
+                    # Training has started once, and its hooks may have opened what only `on_train_end` closes.
+                    patches.enter_context(replaced(loop, "on_run_start", lambda: None))
             except Preempted:
                 return False
             finally:
@@ -86,6 +109,23 @@ class FitRunner:
         if self._is_resuming:
             self._end_finished_run()
         return True
+
+    def _run_to_end(self, run: Callable[[], None]) -> bool:
+        """Returns False after a rollback, from which the loops go on as they do after a resume."""
+        try:
+            run()
+            if self._is_resuming and not self._is_saved and self._loop._data_fetcher is not None:
+                self._finish_last_step()
+        except MustRollBack:
+            pass
+        else:
+            return True
+        assert self._guarded is not None
+        self._stop_excusing()
+        self._arguments.claim_if_fresh(self._checkpointer)
+        self._go_on_from(self._rewinding.roll_back(self._guarded.guard), None)
+        self._guarded.reset()
+        return False
 
     def _finish_last_step(self) -> None:
         """Lightning found no step left, but the last one is still to be validated, or to be saved in the root."""
@@ -131,7 +171,20 @@ class FitRunner:
             return
         if self._is_resuming:
             self._resume()
+        self._state.begin()
+        self._hold_first_state()
         start()
+
+    def _hold_first_state(self) -> None:
+        """Give the guard something to roll back to before the first step, or else it takes the next boundary."""
+        is_starting, self._is_starting = self._is_starting, False
+        if self._guarded is None or not is_starting or carries_gradients(self._trainer):
+            return
+        module = self._trainer.lightning_module
+        # A run that is to replace another in the root does so only once it has taken a step.
+        is_replacing = self._arguments.is_claim_due and self._engine.restorable_steps()
+        if not (is_replacing or any(map(is_lazy, (*module.parameters(), *module.buffers())))):
+            self._check_state(stops=False)
 
     def _reset_counts(self, reset: Callable[[], None]) -> None:
         if not self._resumes_mid_epoch:
@@ -161,11 +214,13 @@ class FitRunner:
             assert self._restored_rng is not None
             self._position.resume(self._restored_rng)
         self._is_resuming = False
+        self._state.begin()
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         # Gradients are not saved, so only a batch that has stepped is followed by a boundary.
         if self._has_stepped and self._loop.epoch_loop.batch_progress.current.ready:
             self._pass_boundary(ends_epoch=False)
+        self._hold_first_state()
         self._stop_excusing()
         self._batch_step, self._is_saved = steps_taken(self._trainer), False
         advance(fetcher)
@@ -219,6 +274,7 @@ class FitRunner:
         # Lightning counts an epoch that max_steps or should_stop ends as done, but a later run must read the rest.
         self._left_epoch_early = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
         if self._left_epoch_early:
+            self._check_state(stops=True)
             self._save()
             self._checkpointer.fence()
         with self._state.running.ending_epoch():
@@ -229,6 +285,7 @@ class FitRunner:
 
     def _end_run(self, end: Callable[[], None]) -> None:
         if not (self._is_saved or self._left_epoch_early):
+            self._check_state(stops=True)
             self._save()
         # No step follows that would wait for the copy, and a hook may now write to the weights, as an EMA's does.
         self._checkpointer.fence()
@@ -245,6 +302,7 @@ class FitRunner:
         before, step = self._boundary_step, self._trainer.global_step
         self._boundary_step = step
         self._arguments.claim_if_fresh(self._checkpointer)
+        self._check_state(stops=ends_epoch and self._is_ending_run)
 
         def is_due(every: int | None) -> bool:
             # With several optimizers, the step can jump over a multiple.
@@ -260,8 +318,22 @@ class FitRunner:
             self._checkpointer.snapshot(step, metrics=self._state.metrics(self._cadence.metric))
         elif self._engine.pass_boundary(step):
             self._engine.stop_now(step)
+        elif self._guarded is not None:
+            self._guarded.copy_if_due()
         if self._checkpointer.should_stop():
             raise Preempted
+
+    @property
+    def _is_ending_run(self) -> bool:
+        trainer = self._trainer
+        return bool(has_reached_limit(trainer) or (trainer.should_stop and self._loop._can_stop_early))
+
+    def _check_state(self, *, stops: bool) -> None:
+        """Raises `MustRollBack` in place of a save of what has diverged."""
+        if self._guarded is not None:
+            self._arguments.claim_if_fresh(self._checkpointer)
+            with gradients_left_out():
+                self._guarded.pass_boundary(is_last=stops and is_finished(self._trainer), stops=stops)
 
     def _save(self) -> None:
         self._arguments.claim_if_fresh(self._checkpointer)

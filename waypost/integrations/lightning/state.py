@@ -23,6 +23,7 @@ from waypost.integrations.lightning.packages import callbacks_of, has_strategy, 
 from waypost.integrations.lightning.position import LoaderPosition, batch_arguments
 from waypost.integrations.lightning.strategies import GradientScale, trained_model, weights_for_hooks
 from waypost.integrations.lightning.unfreezing import Unfreezing
+from waypost.integrations.lightning.untrained import Untrained
 from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.sources import storage_beside
 from waypost.universal_format.run_listing import locate
@@ -52,11 +53,15 @@ class FitState:
         self.position, self.running = position, RunningMetrics(trainer)
         self.gradient_scale = GradientScale(trainer)
         self.unfreezing = Unfreezing(self._module, trainer.optimizers)
+        self.untrained = Untrained(trainer)
         self.unfinished: UnfinishedBatch | None = None
         # The .ckpt that the run began from.
         self.source: str | None = None
         self._saved: dict[str, Any] = {}
         self._held: dict[str, Any] | None = None
+        # What was restored, which stands for the loops until they have reached that point again.
+        self._restored: dict[str, Any] | None = None
+        self._has_begun = False
         # A Checkpointer searches these attributes for tensors that it will save, such as an average of the weights,
         # because only tensors that it has found in advance can be copied from a GPU in the background.
         hooks = ("state_dict", "on_save_checkpoint")
@@ -80,8 +85,8 @@ class FitState:
         trainer = self._trainer
         if self._held is not None:
             return self._held
-        if not trainer.fit_loop.epoch_loop.batch_progress.total.ready or trainer.fit_loop._data_fetcher is None:
-            return None  # a restore calls this before training has begun
+        if not self._has_begun:
+            return self._restored  # None for a restore, which calls this too
         loop = trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)
         callbacks = self._call._call_callbacks_state_dict(trainer)
@@ -108,9 +113,19 @@ class FitState:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             **self.running.state(),
             "unfreezing": self.unfreezing.state(),
+            "untrained": self.untrained.state(),
             "unfinished": self.unfinished and list(self.unfinished),
             "source": self.source,
         }
+
+    def begin(self) -> None:
+        """The loops and the loader are where the run goes on from."""
+        self._has_begun, self._restored = True, None
+
+    def forget(self) -> None:
+        """Make ready for a restore in the middle of the fit."""
+        self._has_begun, self._restored = False, None
+        self.unfreezing.reset_flags()
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -145,10 +160,12 @@ class FitState:
             finetuning._restarting = False  # or the next fit would put these groups back
         # Schedulers and callbacks may monitor what was logged before the save.
         trainer._logger_connector._callback_metrics.update(saved.get("metrics", {}))
-        self.running.load(self._at_this_size(saved, restored, engine))
+        self._restored = {"ranks": restored.world_size} | self._at_this_size(saved, restored, engine)
+        self.running.load(self._restored)
+        self.untrained.load(saved.get("untrained", {}))
         self.unfinished = UnfinishedBatch(*saved["unfinished"]) if saved.get("unfinished") else None
         self.note_source(saved.get("source"))
-        self.position.load(saved["data"], restored.world_size)
+        self.position.load(saved["data"], self._restored["ranks"])
 
     def note_source(self, path: str | None) -> None:
         """Tell Lightning which .ckpt the run began from, so that a `ModelCheckpoint` does not delete it."""
@@ -270,10 +287,12 @@ def fit_arguments(trainer: Any) -> dict[str, Argument]:
 
 
 def is_finished(trainer: Any) -> bool:
+    return has_reached_limit(trainer) or has_stopped_early(trainer)
+
+
+def has_reached_limit(trainer: Any) -> bool:
     epochs = trainer.fit_loop.epoch_progress.current.processed
-    return bool(
-        0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs or has_stopped_early(trainer)
-    )
+    return bool(0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs)
 
 
 def has_stopped_early(trainer: Any) -> bool:

@@ -43,6 +43,10 @@ class Unfreezing:
             if (name, flag) in changed:
                 setattr(owner, flag, changed[name, flag])
 
+    def reset_flags(self) -> None:
+        """Put back the flags that the fit began with, for a restore in the process that has changed them."""
+        self.set_flags({"flags": [[*key, value] for key, value in self._first_flags.items()]})
+
     def unfreeze_added_groups(self) -> None:
         """For a .ckpt, which has the groups and no flags: what was added to an optimizer is meant to be trained."""
         added = {id(it) for groups in self._added_groups() for group in groups for it in group["params"]}
