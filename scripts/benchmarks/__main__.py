@@ -10,7 +10,7 @@ from pathlib import Path
 from scripts.benchmarks.measure import CORES
 
 PARTS = ("training", "durable", "restoring", "memory", "snapshots", "levels", "s3", "unchanged")
-COMMANDS = ("adapters", "convert", "elastic", "experts", "pipeline", "scale", "zero")
+COMMANDS = ("adapters", "convert", "elastic", "experts", "guard", "pipeline", "scale", "zero")
 WORKLOADS = ("gpt2", "small")
 
 

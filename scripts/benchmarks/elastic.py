@@ -284,6 +284,14 @@ def steady(folder: Path, repeats: int, systems: Sequence[str]) -> None:
     show("deterministic / waypost", median(ratios), "x", _spread(ratios))
 
 
+def guarded(folder: Path, repeats: int, systems: Sequence[str]) -> None:
+    """The same steps with and without the guard against bad steps."""
+    without, ours = _step_times(("no guard, in rounds", "waypost, in rounds"), folder, 2, 13 * repeats)
+    show("a step with guard=False", median(without), "s")
+    percents = [100 * (mine / theirs - 1) for mine, theirs in zip(ours, without, strict=True)]
+    judge(f"added by the guard ({_spread(percents)})", median(percents), "%", 2)
+
+
 def sharded_steady(folder: Path, repeats: int, systems: Sequence[str]) -> None:
     """Steps with no faults on two replicas of two FSDP2 ranks, in turns with stock HSDP under torchrun."""
     hsdp, ours = _step_times(("plain HSDP", "waypost, sharded, in rounds"), folder, 2 * REPLICA_SIZE, 2 * repeats)
@@ -352,7 +360,7 @@ def _useful_rate(running: Running, start: float, stop: float, shrinks: bool) -> 
 
 PARTS = {
     part.__name__: part
-    for part in (kill, node, frozen, busy, join, heal, restart, steady, sharded_kill, sharded_steady, goodput)
+    for part in (kill, node, frozen, busy, join, heal, restart, steady, guarded, sharded_kill, sharded_steady, goodput)
 }
 
 

@@ -99,6 +99,7 @@ PROGRAMS = {
     "torchrun, FSDP2": partial(_torchrun, "fsdp", WORKERS),
     "plain DDP": partial(_torchrun, "ddp_in_rounds", 2),
     "waypost, in rounds": partial(_loop, kind=training.Large, workers=2),
+    "no guard, in rounds": partial(_loop, kind=training.Large, workers=2, guard=False),
     "deterministic, in rounds": partial(_loop, kind=training.Large, workers=2, deterministic=True),
     "waypost, 1 GB": partial(_loop, kind=training.Huge, workers=(1, 2)),
     "torchft, 1 GB": partial(_torchft, kind=training.Huge, replicas=2),

@@ -120,6 +120,7 @@ def loop(folder: Path, kind: type[Small | Large], job: elastic.Job, *, sharded: 
                 loss = task.loss(task.model, indices)
                 probe.midway()
                 loss.backward()
+                step.record(loss=loss)
             step.commit()
             task.optimizer.step()
         if step.committed:

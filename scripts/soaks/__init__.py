@@ -7,7 +7,7 @@ tests' helpers.
 import argparse
 from collections.abc import Callable
 
-KINDS = ("kills", "power", "elastic", "pipeline", "partition")
+KINDS = ("kills", "power", "elastic", "pipeline", "partition", "guard")
 
 
 def at_least(least: int) -> Callable[[str], int]:
