@@ -12,6 +12,8 @@ from torch.distributed.fsdp import fully_shard
 import waypost
 from waypost.demo.llama import layer_factories, next_byte_loss
 from waypost.demo.text import passages
+from waypost.universal_format.run_listing import locate
+from waypost.universal_format.storage import open_storage
 
 BATCH, MICROBATCH, LENGTH, RATE = 16, 4, 32, 3e-3
 FAULTS = ("NaN output", "infinite gradient", "large gradient")
@@ -121,7 +123,7 @@ def guarded_loop(plan, root):
             _arm(plan, number, None)
             if ckpt.check(loss=_backward(model, text, number)):
                 _step(plan, number, optimizer)
-    return model.state_dict(), waypost.open(root).lineage
+    return model.state_dict(), locate(open_storage(root))[1].manifest.lineage
 
 
 def plain_loop(plan):
