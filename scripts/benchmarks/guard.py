@@ -52,7 +52,7 @@ def healthy(folder: Path) -> None:
     for mode in ("plain", "loop"):
         weights, rollbacks = trials.train(programs.Plan(HEALTHY_STEPS, mode), folder, workers=2)
         judge(f"{mode}: rollbacks", rollbacks, "", 0)
-        judge(f"{mode}: ends on the bits of a loop with no guard", trials.are_equal(weights, truth), "", 1, at_least=True)
+        judge(f"{mode}: ends on an unguarded loop's bits", trials.are_equal(weights, truth), "", 1, at_least=True)
 
 
 def overhead(folder: Path) -> None:

@@ -67,9 +67,9 @@ def strike_workers(mode, folder, seed, count):
 def flip_bits(mode, folder, seed):
     """How many audits it takes to name a worker that flips one bit. None if it is never named, or another is."""
     chance, marks = random.Random(seed), Path(tempfile.mkdtemp(dir=folder))
-    first, workers = chance.randrange(3, 3 + AUDIT_EVERY), WORKERS
-    plan = Plan(first + 4 * AUDIT_EVERY, mode, marks, flipping=(first, chance.randrange(workers)))
-    result = run_job(plan, folder, workers, spares=2, guard=waypost.Guard(audit_every=AUDIT_EVERY))
+    first = chance.randrange(3, 3 + AUDIT_EVERY)
+    plan = Plan(first + 4 * AUDIT_EVERY, mode, marks, flipping=(first, chance.randrange(WORKERS)))
+    result = run_job(plan, folder, spares=2, guard=waypost.Guard(audit_every=AUDIT_EVERY))
     blamed = events_of(result, "worker at fault")
     if {event["pid"] for event in blamed} != {int((marks / str(first)).read_text())}:
         return None
