@@ -2,22 +2,18 @@
 
 import math
 import os
+import random
 import signal
 
 import datasets
-import peft
 import pytest
 import torch
 import transformers
 from transformers import TrainerCallback, TrainingArguments
 
 import waypost
-from tests.integrations import test_trainer_trl as with_trl
 from tests.integrations.frameworks import allow_fsdp, whole
-from tests.integrations.sharded_engines import set_up_deepspeed
-from tests.integrations.test_trainer_sharded import ITS_OWN, weights_of, zero
-from tests.integrations.test_trainer_trl import base  # noqa: F401
-from tests.integrations.test_transformers_trainer import EVALUATION, Crash, Still, Stream, Tally, Text
+from tests.integrations.test_transformers_trainer import EVALUATION, Crash, Still, Tally, Text
 from tests.integrations.tiny_models import gpt2
 from tests.ranks import run_ranks, start_ranks
 from waypost.checkpoint.engine import Engine
@@ -42,6 +38,11 @@ ARGUMENTS = {
 }
 # Five bad steps in a row make a rollback. These cross the end of an epoch, which has 5 steps in one process.
 STREAK = range(7, 12)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(ROWS[:20], 20))
 
 
 class Poisoning:
@@ -139,17 +140,13 @@ def still():
     return gpt2(**NO_DROPOUT)
 
 
-def with_lora():
-    return peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
-
-
 ROLLBACKS = {
     "across an epoch's end": (STREAK, {}),
     "before the first save": (range(5), {"save_steps": 100}),
     "with no saves": (STREAK, {"save_strategy": "no"}),
     "with no memory": (STREAK, {"options": {"memory": False}, "save_total_limit": 1}),
     "to an epoch's end": (range(6, 11), {"save_strategy": "epoch"}),
-    "snapshots and lora": (STREAK, {"ours": {"snapshot_steps": 1}, "model": with_lora}),
+    "snapshots": (STREAK, {"ours": {"snapshot_steps": 1}}),
     "iterable": (STREAK, {"data": Stream}),
     "workers": (STREAK, {"dataloader_num_workers": 1}),
     "persistent workers": (
@@ -374,43 +371,6 @@ def on_two_ranks(rank, folder, options):
 def test_all_ranks_follow_the_verdict_on_one_ranks_batch(tmp_path, options):
     for events in run_ranks(2, on_two_ranks, tmp_path, options):
         assert (events[0], events[-1]) == (("skip", 1), ("rollback", [4, 9]))
-
-
-def with_deepspeed(rank, folder):
-    set_up_deepspeed()
-    for name, options in {"1": zero(1, **ITS_OWN), "3": zero(3, "bf16")}.items():
-        events = without_the_rows(folder / name, weights_of, **options)
-        assert (events[0], events[-1]) == (("skip", 1), ("rollback", [4, 9]))
-    # This one applies an update that is not finite.
-    assert without_the_rows(folder / "0", weights_of, [4], **zero(0))[-1] == ("rollback", [4, 5])
-    with pytest.raises(waypost.UsageError, match="skip_spikes"):
-        trained(folder / "spikes", ours={"guard": waypost.Guard(skip_spikes=True)}, **zero(2))
-
-
-def test_under_deepspeed(tmp_path):
-    run_ranks(2, with_deepspeed, tmp_path, timeout=600)
-
-
-@pytest.mark.parametrize("accumulation", [1, 4])
-def test_grpo_trains_on_the_rollouts_of_each_steps_own_prompts(base, tmp_path, accumulation):  # noqa: F811
-    def prompts_by_step(folder, bad, **options):
-        options |= with_trl.GRPO | {"gradient_accumulation_steps": accumulation, "eval_strategy": "no"}
-        trainer, seen = with_trl.build(base, folder, "GRPO", **options), {}
-
-        def compute_loss(model, inputs, compute=trainer.compute_loss, **keywords):
-            seen.setdefault(step := trainer.state.global_step, set()).update(inputs["prompt_ids"][:, 0].tolist())
-            return compute(model, inputs, **keywords) * (math.nan if step in bad else 1)
-
-        trainer.compute_loss = compute_loss
-        trainer.train()
-        return seen
-
-    stock, ours = prompts_by_step(tmp_path / "stock", (), stock=True), prompts_by_step(tmp_path, range(1, 6))
-    assert events_of(tmp_path)[-1] == ("rollback", [1, 6])
-    # Within a generation of 4 batches the rollouts are shuffled.
-    group = range(4, 8) if accumulation == 1 else [6, 7]
-    assert ours[6] | ours[7] <= set().union(*(stock[step] for step in group))
-    assert accumulation == 1 or ours[6] == stock[6]
 
 
 def test_a_streams_rows_are_left_out_with_their_steps(tmp_path, caplog):

@@ -93,9 +93,11 @@ class GuardedSteps:
         return instead() if self._is_left_out else method(*others, **keywords)
 
     def _start_step(self, get_batch_samples: Any, *others: Any, **keywords: Any) -> Any:
-        self._losses, self._running_loss = [], self._trainer._tr_loss.clone()
-        if not self._is_left_out:
-            self.guard.start_step(self._trainer.state.global_step)
+        # A step may begin in one epoch and end in the next, as older transformers does with a stream's last batches.
+        if not self._losses:
+            self._running_loss = self._trainer._tr_loss.clone()
+            if not self._is_left_out:
+                self.guard.start_step(self._trainer.state.global_step)
         return get_batch_samples(*others, **keywords)
 
     def _training_step(self, training_step: Any, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
@@ -119,7 +121,7 @@ class GuardedSteps:
             # Its gradients are gone, and so must not be measured.
             judged, measured = None if has_overflowed else judged, ()
         # Each batch's loss is already its share of the step's.
-        loss = torch.stack(self._losses).float().sum()
+        loss, self._losses = torch.stack(self._losses).float().sum(), []
         self._is_dropped = not self.guard.check(loss=loss, grad_norm=judged, parameters=measured)
         if self._is_dropped:
             self._may_be_applied = trainer.is_deepspeed_enabled and not trainer.optimizer.step_was_skipped
