@@ -164,6 +164,18 @@ def test_break_keeps_the_state_at_the_start_of_its_step_and_says_so(run_root, ca
     assert_same(guarded(run_root.url, 9, Faults()), plain(9))
 
 
+@either_memory
+def test_a_loop_that_follows_a_break_goes_on_from_the_live_state(run_root, memory):
+    with waypost.Checkpointer(run_root.url, state := build(), memory=memory) as ckpt:
+        for step in ckpt.steps(9, save_every=5):
+            if step == 7:
+                break
+            loss_of(state, rows(step)).backward()
+            update(state)
+            state["optimizer"].zero_grad()
+        assert_same(train(ckpt, 9, Faults()), plain(9))
+
+
 def test_the_programs_own_save_takes_the_place_of_the_loops(run_root):
     with waypost.Checkpointer(run_root.url, build(), keep=1, keep_best="val") as ckpt:
         steps = ckpt.steps(9, save_every=3)

@@ -157,7 +157,7 @@ class Checkpointer:
         if options is not None and options.audit_every is not None:
             raise UsageError("audit_every is for an elastic job, where one worker can do another's microbatch")
         engine.check_open()
-        start = None if self._loop is None else self._loop.unsaved_step
+        start = None if self._loop is None else self._loop.left_at
         if start is None:
             start = self.restore().step if engine.step is None else engine.step
         if self._loop is not None:
@@ -228,6 +228,8 @@ class Checkpointer:
         Raises:
             StorageError: The root cannot be written to.
         """
+        if fresh and self._loop is not None:
+            self._loop.note_restore()
         self._engine.claim(fresh=fresh)
 
     def save(
@@ -342,9 +344,9 @@ class Checkpointer:
         loop, self._loop, self._lone_checks = self._loop, None, None
         if loop is None:
             return
-        if is_clean and self._engine.rank == 0 and (step := loop.unsaved_step) is not None:
+        if is_clean and self._engine.rank == 0 and loop.has_unsaved_update:
             message = "the loop was left in step %d, so its update is not saved; call save(step + 1) before break"
-            _log.warning(message, step - 1)
+            _log.warning(message, loop.step)
         loop.close()
 
 

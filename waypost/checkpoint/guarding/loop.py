@@ -68,10 +68,15 @@ class StepLoop:
         self._accumulated = 0
 
     @property
-    def unsaved_step(self) -> int | None:
-        """The state's step, if the program has left the loop after an update that no checkpoint has."""
-        is_ahead = self.step is not None and self._has_stepped and not self._is_restored
-        return self.step + 1 if self.step is not None and is_ahead and self._engine.step != self.step + 1 else None
+    def left_at(self) -> int | None:
+        """The live state's step, if the program has left the loop in the middle and has restored nothing since."""
+        if self.step is None or self._is_restored:
+            return None
+        return max(self.step + self._has_stepped, self._engine.step or 0)
+
+    @property
+    def has_unsaved_update(self) -> bool:
+        return self._has_stepped and self.left_at not in (None, self._engine.step)
 
     def steps(self, ckpt: Saving, start: int, guard: StepGuard | None) -> Steps:
         numbers = self._run(ckpt, start, guard, DataPositions(self._engine, None).marks())
