@@ -68,6 +68,15 @@ def hold_copies():
     def after_the_copies(real):
         return lambda *arguments, **options: (copy_now(), real(*arguments, **options))[1]
 
+    def copy(capturer, *arguments, is_probe, real=Capturer.copy):
+        """The guard waits for a probe."""
+        copy_now()
+        handle = real(capturer, *arguments, is_probe=is_probe)
+        if is_probe:
+            copy_now()
+        return handle
+
+    Capturer.copy = copy
     freeze.FrozenTensors.hold, stager.stage = hold, stage
     Capturer.fence, Capturer.save = after_the_copies(Capturer.fence), after_the_copies(Capturer.save)
 

@@ -228,6 +228,15 @@ def test_a_run_that_replaces_another_rolls_back_within_itself(tmp_path):
     assert (whole(trainer.model), losses_of(trainer)) == (weights, pytest.approx(losses))
 
 
+def test_a_rollback_keeps_the_place_of_an_epoch_that_was_begun_anew(tmp_path):
+    options = {"model": still, "train_sampling_strategy": "sequential", "data": lambda: ROWS[:56]}
+    trained(tmp_path, max_steps=3, **options)
+    trainer = build(tmp_path, range(5, 10), max_steps=12, ignore_data_skip=True, save_steps=100, **options)
+    trainer.train(True)
+    options |= {"data": lambda: ROWS[:12] + ROWS[:8] + ROWS[28:36], "max_steps": 7}
+    assert whole(trainer.model) == whole(trained(tmp_path / "stock", kind=transformers.Trainer, **options).model)
+
+
 def test_a_scalers_overflow_is_no_bad_step(tmp_path):
     def run(folder, bad, **options):
         trainer = build(folder, bad, model=still, **options)

@@ -200,8 +200,8 @@ def test_a_second_experiment_does_not_pass_for_the_one_that_left_its_folders(tmp
 def in_and_out(rank, folder):
     straight = train(stock := folder / "stock", stock=True)
     output = copied(stock, folder / "run", 1)
-    # The first run dies before waypost's first save, at step 3.
-    assert [train(output, crash=crash).began for crash in (2, 4, 4)] == [1, 1, 3]
+    # The first run dies before waypost's first save, at step 3. The guard has made a copy of step 2.
+    assert [train(output, crash=crash).began for crash in (2, 4, 4)] == [1, 2, 3]
     # The user goes back to transformers' own for a while, and returns.
     copied(stock, output, 2, 5)
     assert [train(output, crash=crash).began for crash in (5, 7)] == [5, 5]

@@ -77,16 +77,18 @@ class StepGuard:
         ranks = engine.gather("starting the guard", [engine.is_as_restored, is_lazy])
         is_as_restored = all(rank[0] for rank in ranks)
         if not is_as_restored:
-            self._notes.oldest = step
+            # Without a copy, a checkpoint of this step is the one from before the change.
+            self._notes.oldest = step if copies else step + 1
         if engine.is_partly_restored:
             # A new head or new data has a loss of its own.
             self.state = guard.restarted(self.state)
         self._holds_in_memory = engine.can_hold_in_memory()
         self._publish()
         # A lazy module cannot be saved until its first forward pass.
-        self._needs_copy = not copies or any(rank[1] for rank in ranks)
+        must_wait = not copies or any(rank[1] for rank in ranks)
         is_in_root = is_as_restored and engine.root_step == step
-        if not self._needs_copy and (self._holds_in_memory or not is_in_root):
+        self._needs_copy, self._first_step = must_wait and not is_in_root, step
+        if not must_wait and (self._holds_in_memory or not is_in_root):
             self._copy()
 
     def is_left_out(self, step: int) -> bool:
@@ -173,7 +175,8 @@ class StepGuard:
         """After an `end_step` that the loop follows with neither a save nor a snapshot."""
         last = self._engine.step
         is_due = self._holds_in_memory and divergence.is_copy_due(self.state, step, [] if last is None else [last])
-        if is_due or self._needs_copy:
+        # A save or snapshot since the start does as well as a first copy.
+        if is_due or (self._needs_copy and (last or 0) <= self._first_step < step):
             self._needs_copy = False
             self._copy()
 

@@ -16,15 +16,12 @@ from waypost.checkpoint.engine import Engine
 from waypost.checkpoint.guarding import StepGuard
 from waypost.checkpoint.state.sources import DataSource
 from waypost.checkpoint.torch_compat import deepspeed
+from waypost.integrations.common import MustRollBack
 from waypost.integrations.transformers.state import TrainerProgress
 from waypost.integrations.transformers.trl import pass_over
 from waypost.recovery.divergence import left_out_at
 from waypost.recovery.guard import Guard
 from waypost.runtime.patching import replaced
-
-
-class MustRollBack(BaseException):
-    """Leaves transformers' epoch after a step, before that is logged, evaluated or saved."""
 
 
 class GuardedSteps:

@@ -11,8 +11,9 @@ from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.data.replay import RngSnapshot
 from waypost.integrations.accelerate import ResumableLoader
 from waypost.integrations.arguments import RunArguments
+from waypost.integrations.common import MustRollBack
 from waypost.integrations.resumable_loader import batches_in_pass
-from waypost.integrations.transformers.bad_steps import GuardedSteps, MustRollBack
+from waypost.integrations.transformers.bad_steps import GuardedSteps
 from waypost.integrations.transformers.resizing import RunLength
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress
 from waypost.integrations.transformers.streams import StreamBatches
@@ -42,9 +43,6 @@ class EpochLoop(transformers.Trainer):
     _planned: tuple[int, int]
     _epochs: int
     _epoch_shift: int
-    # The step that this call of `train` began at, and whether it kept that step's place in the data.
-    _resumed_step: int
-    _keeps_position: bool
     # The generators as they were restored. Set only until the next epoch begins.
     _restored_rng: RngSnapshot | None
     _resumes_epoch: bool
@@ -109,8 +107,6 @@ class EpochLoop(transformers.Trainer):
         checkpointer, progress, epochs = self.checkpointer, self._progress, []
 
         def restore(step: int) -> None:
-            # `ignore_data_skip` is about the step that this call began at.
-            progress.keeps_position = self._keeps_position or step != self._resumed_step
             options = {name: value for name, value in self._restore_options.items() if name != "skip"}
             self._run_arguments.restore_earlier(checkpointer, partial(checkpointer.restore, step=step, **options))
             self._epochs = self._length.fit(self._run_arguments, self._planned[0])
@@ -118,6 +114,8 @@ class EpochLoop(transformers.Trainer):
             epochs.append(self._go_on())
             self._reapply()
 
+        # `ignore_data_skip` and `skip` were for the restore that this call began with.
+        progress.keeps_position = True
         self._steps.guard.roll_back(restore)
         self.control = transformers.TrainerControl()
         return epochs[-1]
@@ -127,8 +125,9 @@ class EpochLoop(transformers.Trainer):
             assert self.checkpointer is not None
             parts = engine_of(self.checkpointer), self._guard, self._progress, self._resumable, self._exit_stack
             self._steps = GuardedSteps(self, *parts)
-            # A run that replaces the root's does so only from its first step, and a copy would claim the root now.
-            self._steps.guard.begin(self.state.global_step, copies=not self._run_arguments.is_claim_due)
+            # An attempt that fails in its first step must leave the root's run as it was, with its arguments.
+            is_new = self._restored_rng is None and not self._run_arguments.is_claim_due
+            self._steps.guard.begin(self.state.global_step, copies=is_new)
 
     def _train_epoch(self, epoch: int, *, steps_in_epoch: int, **loop: Any) -> None:
         progress, resumes = self._progress, self._resumes_epoch

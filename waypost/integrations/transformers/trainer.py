@@ -187,7 +187,7 @@ class Trainer(EpochLoop):
         # transformers has already decided at which epoch its loop ends, so its numbers are shifted.
         self._epochs = self._length.fit(self._run_arguments, epochs)
         self._epoch_shift = self._epochs - epochs
-        self._progress.first_step = self._resumed_step = self.state.global_step
+        self._progress.first_step = self.state.global_step
         return (self._go_on() - self._epoch_shift if found else 0), 0
 
     def _prepare_for_training(self, *_: Any) -> Any:
@@ -205,9 +205,7 @@ class Trainer(EpochLoop):
             raise UsageError("in an elastic job, give the Trainer its waypost.DataLoader as train_dataset")
         else:
             self._resumable = StreamBatches(loader, accumulation, data_ranks(self))
-        keeps_position = self._keeps_position = not (
-            args.ignore_data_skip or "data" in self._restore_options.get("skip", ())
-        )
+        keeps_position = not (args.ignore_data_skip or "data" in self._restore_options.get("skip", ()))
         self._progress = TrainerProgress(self, keeps_position=keeps_position)
         self._callback_states = CallbackStates(self)
         self._length = RunLength(self, self._resumable, keeps_position=keeps_position)
