@@ -190,7 +190,9 @@ class GuardedReferee(simulator.StageReferee):
             assert any(has and words in end.error for words, has in excuses.items()), "it gave up"
         elif not end.error and not world.is_helpless:
             last = world.workers[end.finishers[0]].modules[world.stateful[-1]].own[1:]
-            assert last not in self.spoilt, "it has finished with NaN"
+            assert self.is_finite(world.workers[number].contents() for number in end.finishers), (
+                "it has finished with NaN"
+            )
             wanted = set(range(self.plan.total)) - world.poisoned - {world.spoiling}
             # A spoilt layer may be lost and rebuilt before anything has shown.
             excused = {world.spoiling} if "recovered" in self.kinds else set()

@@ -205,7 +205,9 @@ class StageReferee(Referee):
         living = [w for w in self.world.workers.values() if w.alive and w.holds and w.number not in self.suspects]
         held = {c for w in living for c in (*(w.modules[at] for at in w.versions), *w.snapshots.values())}
         whole = [v for v in self.repairs if all(trained(at, *v) in held for at in self.world.stateful)]
-        return max((step for step, _ in whole if step <= self.step), default=0)
+        # Old layers that idle workers happen to have are no snapshot.
+        taken = {self.version, *(c.own[1:] for w in self.world.workers.values() for c in w.snapshots.values())}
+        return max((version[0] for version in whole if version[0] <= self.step and version in taken), default=0)
 
     def _check_durable(self):
         """What the root would resume from is what the workers have."""

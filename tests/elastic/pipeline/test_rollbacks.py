@@ -6,7 +6,7 @@ import torch
 import waypost
 from tests.elastic.pipeline.faults import Poisoned, both, leaving_out, spoiling
 from tests.elastic.pipeline.model import Setup, killing, starting_together, trainer
-from tests.elastic.training import assert_identical, events_of, is_first, logged
+from tests.elastic.training import assert_identical, events_of, is_first, logged, wait_until
 from waypost import elastic
 from waypost.elastic.pipeline import layer_mover
 from waypost.recovery.guard import from_lineage
@@ -82,6 +82,24 @@ def test_a_loss_just_after_a_rollback_takes_no_copy_from_the_trouble(forked, tmp
     setup = Poisoned(2, is_tied=True, steps=(3, 4, 5, 6, 7))
     train = trainer(11, setup, killing(tmp_path, (8, "forward", [1])), stages=2)
     assert_left_out(elastic.run(train, workers=2), 11, range(3, 8))
+
+
+def test_workers_that_leave_during_the_trouble_pass_their_snapshots_on(forked, start, tmp_path):
+    def wait_for_the_drain(job, pipe, step, moment):
+        if (step.number, moment) == (6, "start"):
+            wait_until((tmp_path / "drained").exists)
+
+    setup, forked.nodes = Poisoned(2, is_tied=True, steps=(4, 5, 6, 7, 8)), {"node-a": 2}
+    job = start(trainer(11, setup, wait_for_the_drain, stages=2), workers=2)
+    job.wait_for("step skipped", step=5)
+    forked.drain_node("node-a")
+    job.wait_for("draining")
+    forked.add_node("node-b", 2)
+    (tmp_path / "drained").touch()
+    result = job.result()
+    (rollback,) = events_of(result, "rolled back")
+    assert (rollback["to"], rollback["left_out"]) == (4, [4, 9]) and len(events_of(result, "worker retired")) == 2
+    assert_left_out(result, 11, range(4, 9))
 
 
 def test_a_job_that_is_cut_off_in_a_rollback_resumes_to_the_same_bits(forked, tmp_path):

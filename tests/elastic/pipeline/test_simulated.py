@@ -19,10 +19,10 @@ from waypost.elastic.protocol.config import JobPolicy
 def test_every_schedule_keeps_the_layers_right_and_ends():
     # At 2051 a spare joins at the last step, and is the only one left who is done.
     # At 2701 a save is still pending as the job shrinks. In the last three a worker fails just after a commit.
-    worlds = (World(seed).run() for seed in (*range(500), 2051, 2701, 2816, 3961, 6608))
+    worlds = (World(seed).run() for seed in (*range(500), 551, 649, 2051, 2701, 2816, 3961, 6608))
     seen = Counter(name for world in worlds for name in (*world.chaos.done, *world.referee.kinds, outcome_of(world)))
     assert {*ROUGH, *GENTLE, *LATE_MOMENTS, "stop"} <= set(seen)
-    assert {"rolled back", "recovered", "checkpoint damaged", "root unreadable", "save failed", "waiting"} <= set(seen)
+    assert {"rolled back", "recovered", "root unreadable", "save failed", "waiting"} <= set(seen)
     assert seen["finished"] > 300 and seen["failed"] and seen["stopped"]
 
 
@@ -62,9 +62,17 @@ def test_schedules_that_chance_seldom_finds(faults):
         assert outcome_of(World(seed, lambda _: Plan(policy, 2, faults)).run()) != "failed"
 
 
+def test_a_damaged_checkpoint_is_passed_over():
+    policy = JobPolicy(3, 3, saves=True, save_every=1, heartbeat_timeout=8, idle_timeout=20, snapshot_every=None)
+    faults = {("step", 22): "kill_first", ("restoring", 2): "corrupt"}
+    worlds = [World(seed, lambda _: Plan(policy, 9, faults)).run() for seed in range(20)]
+    assert sum("checkpoint damaged" in world.referee.kinds and outcome_of(world) == "finished" for world in worlds) > 3
+
+
 def test_bad_numbers_cost_only_the_bad_steps_on_every_schedule():
     # At 747 the stages are cut anew while a suspect's layers move, and at 778 the job is being stopped then.
-    worlds = [guarded_simulator.World(seed).run() for seed in (*range(250), 747, 778)]
+    # At 2995 two snapshots of one layer are passed on at once.
+    worlds = [guarded_simulator.World(seed).run() for seed in (*range(250), 747, 778, 2995)]
     seen = Counter(name for world in worlds for name in (*world.referee.kinds, outcome_of(world)))
     assert {"worker at fault", "layers moved for a retry", "step skipped", "bad steps", "non-finite state"} <= set(seen)
     assert seen["finished"] > 150

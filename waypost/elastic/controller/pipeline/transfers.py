@@ -1,7 +1,7 @@
 """Plans how each layer gets to the ranks that are to hold it.
 
 There are up to three rounds: one rank gets or makes each layer; tied parameters are made equal; the rest copy it.
-An earlier one may pass on the snapshots that the guard holds, if their workers are leaving.
+Earlier ones may pass on the snapshots that the guard holds, if their workers are leaving.
 """
 
 from collections import Counter
@@ -61,15 +61,18 @@ class TransferPlan:
         self.rounds = [tasks for tasks in (first, [*tied.values()], self._spread()) if tasks]
 
     def pass_on_snapshots(self, copy_index: CopyIndex) -> None:
-        """Add a round in which the layout's ranks get the guard's snapshots that none of them has."""
-        history, size, tasks = self._history, self._layout.size, []
+        """Add rounds in which the layout's ranks get the guard's snapshots that none of them has."""
+        history, size = self._history, self._layout.size
+        # A round moves one version of a layer at most, since its messages are told apart by layer.
+        rounds: dict[Version, list[LayerTask]] = {}
         self._copy_index = copy_index
         for layer, version in history.held_for_guard(copy_index):
             if all(self._ranks.get(worker, size) >= size for worker in copy_index.snapshot_holders(layer, version)):
                 rank = self._layout.holders_of(layer)[0]
-                tasks.append(LayerTask(rank, layer, KEEP, [self._source(layer, version, rank)], None))
+                task = LayerTask(rank, layer, KEEP, [self._source(layer, version, rank)], None)
+                rounds.setdefault(version, []).append(task)
         # First, since a sender's copy may be in a module that a later round overwrites.
-        self.rounds = [tasks, *self.rounds] if tasks else self.rounds
+        self.rounds = [*rounds.values(), *self.rounds]
 
     def _roll_back(self, step: int, generation: int) -> None:
         history = self._history
