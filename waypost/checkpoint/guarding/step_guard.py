@@ -77,7 +77,7 @@ class StepGuard:
         ranks = engine.gather("starting the guard", [engine.is_as_restored, is_lazy])
         is_as_restored = all(rank[0] for rank in ranks)
         if not is_as_restored:
-            # Without a copy, a checkpoint of this step is the one from before the change.
+            # Until there is a copy, a checkpoint of this step is the one from before the change.
             self._notes.oldest = step if copies else step + 1
         if engine.is_partly_restored:
             # A new head or new data has a loss of its own.
@@ -176,7 +176,7 @@ class StepGuard:
         last = self._engine.step
         is_due = self._holds_in_memory and divergence.is_copy_due(self.state, step, [] if last is None else [last])
         # A save or snapshot since the start does as well as a first copy.
-        if is_due or (self._needs_copy and (last or 0) <= self._first_step < step):
+        if is_due or (self._needs_copy and (last or 0) <= self._first_step):
             self._needs_copy = False
             self._copy()
 
@@ -241,6 +241,8 @@ class StepGuard:
         self._engine.hold = partial(_to_hold, self.state, self._boundary, self._notes.oldest)
 
     def _copy(self) -> None:
+        self._notes.oldest = min(self._notes.oldest, self._boundary)
+        self._publish()
         with self._around_copy():
             if self._holds_in_memory:
                 self._engine.copy_to_memory(self._boundary)

@@ -221,7 +221,8 @@ class Capturer:
             )
         if frozen.blocked_by and request.is_admitted:
             handle.blocked_by = frozen.blocked_by
-            if self._warns_if_blocked:
+            # The guard's first copy comes before any step, and the program can do nothing about that.
+            if self._warns_if_blocked and not request.temporary:
                 self._warn_once("blocked", f"{request.doing} holds up training: {frozen.blocked_by}")
         return captured
 
