@@ -396,7 +396,8 @@ def test_healing_and_comparing_replicas_copy_no_state_to_the_host(run):
         copied = sum(copy.bytes for copy in worker.gpu.copies if copy.thread != "waypost-device-watch")
         return job.worker, copied, on_host(job.state)
 
-    result, state = run(train, workers=2, compare_every=1), varied_state("cpu", 0)
+    # The guard would copy step 0 to the host, to roll back to.
+    result, state = run(train, workers=2, compare_every=1, guard=False), varied_state("cpu", 0)
     for _ in range(3):
         take_a_step(state)
     assert result.value[0] == 1 and not events_of(result, "replica differs")
