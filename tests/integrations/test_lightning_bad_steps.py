@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import waypost
 from tests.integrations.frameworks import whole
 from tests.integrations.lightning_fits import QUIET, SAMPLES, Model, fit, preempted
-from tests.integrations.sharded_engines import set_up_deepspeed
-from tests.integrations.test_lightning_sharded import STRATEGIES, Module, trainer_of
+from tests.integrations.sharded_engines import set_up_deepspeed, zero_config
+from tests.integrations.test_lightning_sharded import STRATEGIES, DeepSpeedOnCpu, Module, trainer_of
 from tests.ranks import run_ranks, start_ranks
 from waypost.checkpoint.engine import Engine
 from waypost.integrations.lightning import WaypostCheckpoint
@@ -398,6 +398,13 @@ def test_a_preemption_between_bad_steps_changes_nothing(tmp_path, hook, step):
     assert whole(fit(WaypostCheckpoint(tmp_path), **options)) == whole(reference)
 
 
+def test_a_preemption_among_the_left_out_steps_keeps_them_out(tmp_path):
+    preempted(tmp_path, "on_train_epoch_start", 12, skipped=1, model=partial(Normed, [2, *STREAK]))
+    model = fit(checkpoint := WaypostCheckpoint(tmp_path), model=Normed)
+    assert checkpoint.restored.step in STREAK
+    assert whole(model) == whole(fit(model=partial(Normed, (), [2], STREAK)))
+
+
 def _restarted(rank, root, saves):
     model = fit(WaypostCheckpoint(root, **saves), model=partial(Normed, [2, *STREAK]))
     return whole(model), whole(fit(model=partial(Normed, (), [2], STREAK)))
@@ -468,15 +475,19 @@ class WithoutBatches(Module):
 
 
 def _under_other_engines(rank, folder):
-    def losses(strategy, *checkpoint):
+    def losses(strategy, *checkpoint, bad=(2, *STREAK)):
         trainer = trainer_of(strategy, *checkpoint, use_distributed_sampler=False, max_epochs=1, limit_val_batches=0)
-        trainer.fit(module := WithoutBatches([2, *STREAK], bool(checkpoint)))
+        trainer.fit(module := WithoutBatches(bad, bool(checkpoint)))
         return module.losses[-6:]
 
     set_up_deepspeed()
     for strategy in ("FSDP1", "ZeRO-2", "ZeRO-3"):
         assert losses(strategy, WaypostCheckpoint(folder / strategy)) == losses(strategy), strategy
         assert rollbacks(folder / strategy) == [STREAK]
+    # Without ZeRO, DeepSpeed applies an update that is not finite.
+    STRATEGIES["plain"] = lambda: DeepSpeedOnCpu(config=zero_config(0, gradient_clipping=0))
+    assert losses("plain", WaypostCheckpoint(folder / "plain"), bad=[3]) == losses("plain", bad=[3])
+    assert events(folder / "plain") == [("rollback", [3, 4])]
 
 
 def test_deepspeed_and_fsdp1_train_as_if_the_bad_batches_were_not_there(tmp_path):

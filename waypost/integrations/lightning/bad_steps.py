@@ -198,15 +198,17 @@ class GuardedSteps:
 
     def _judge_applied(self, step: int) -> None:
         """Judge an update that DeepSpeed, or a hook that goes around Lightning's optimizer, has made already."""
-        norm, has_overflowed = None, False
+        norm, has_overflowed, is_applied = None, False, not self._is_deepspeed
         if self._is_deepspeed and steps_taken(self._trainer) != self._engine_steps:
-            norm, has_overflowed = deepspeed.last_step(self._trainer.strategy.model)
-            self._engine_steps = steps_taken(self._trainer)
+            engine, self._engine_steps = self._trainer.strategy.model, steps_taken(self._trainer)
+            (norm, has_overflowed), is_applied = deepspeed.last_step(engine), engine.was_step_applied()
         with replaced(self.guard, "only_finite", self.guard.only_finite or self._is_manual):
             is_good = self.guard.check(loss=self._loss(), grad_norm=None if has_overflowed else norm, parameters=())
-        # DeepSpeed mostly drops such an update by itself. If it was applied, the state shows it.
-        self._is_dropped = not is_good
+        # DeepSpeed mostly drops such an update by itself. One that was applied is no skip, and shows in the state.
+        self._is_dropped = not (is_good or is_applied)
         self._checks_state |= not is_good
+        if not is_good and is_applied:
+            self._start_step(step)
 
     def _undo(self) -> None:
         self.guard.verdict.veto()
