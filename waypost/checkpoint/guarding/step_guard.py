@@ -86,7 +86,8 @@ class StepGuard:
         self._publish()
         # A lazy module cannot be saved until its first forward pass.
         must_wait = not copies or any(rank[1] for rank in ranks)
-        is_in_root = is_as_restored and engine.root_step == step
+        # The root has later steps too if the program has restored an earlier one.
+        is_in_root = is_as_restored and engine.root_step is not None and engine.root_step >= step
         self._needs_copy, self._first_step = must_wait and not is_in_root, step
         if not must_wait and (self._holds_in_memory or not is_in_root):
             self._copy()
