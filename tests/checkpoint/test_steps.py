@@ -67,13 +67,16 @@ def test_a_fault_that_does_not_come_again_costs_no_step(run_root):
 
 @either_memory
 def test_a_run_that_cannot_be_cured_stops_with_its_last_good_state_saved(run_root, memory):
+    once = waypost.Guard(max_rollbacks=1)
     with pytest.raises(waypost.DivergenceError, match=r"after 1 rollback.*Step \d, the last good state"):
-        guarded(run_root.url, 99, Faults(range(8, 99)), memory=memory, guard=waypost.Guard(max_rollbacks=1))
+        guarded(run_root.url, 99, Faults(range(8, 99)), memory=memory, guard=once)
     saved = build()
     step = waypost.load(run_root.url, into=saved).step
     assert_same(result(saved), plain(step))
     with waypost.Checkpointer(run_root.url, build()) as ckpt:
         assert 0 < ckpt.restore().step == step <= 8
+    # With the data mended it has every step and every rollback again.
+    assert_same(guarded(run_root.url, 30, Faults(range(20, 25)), guard=once), plain(30, range(20, 25)))
 
 
 def test_a_slow_divergence_that_outlasts_keep_is_undone(run_root):

@@ -275,8 +275,8 @@ def test_a_run_that_cannot_be_cured_stops_with_its_last_good_state(tmp_path):
     with pytest.raises(waypost.DivergenceError, match="diverged at step"):
         trained(tmp_path, range(7, 60), **options)
     assert waypost.open(tmp_path / "waypost").step <= 7
-    # With the data mended, the run goes on, still without the steps that were left out.
-    assert whole(trained(tmp_path, **options).model) == plain_loop(tmp_path / "plain", STREAK, max_steps=60)[0]
+    # With the data mended, the run goes on, and gets back the steps that were left out.
+    assert whole(trained(tmp_path, **options).model) == plain_loop(tmp_path / "plain", (), max_steps=60)[0]
 
 
 class Accuracy(TrainerCallback):

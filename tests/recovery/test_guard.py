@@ -138,6 +138,30 @@ def test_harder_data_is_trained_on_in_the_end(stop):
     assert [cause for cause, _ in run.rollbacks] == [divergence.DIVERGED, divergence.HARDER_DATA]
 
 
+def test_new_data_that_the_older_weights_make_very_little_of_is_trained_on():
+    run = Run(lambda step: healthy_loss(step) + (step >= 300) * (3 if 300 in run.applied else 60))
+    assert run.to(500).applied == (*range(500),)
+
+
+def test_harder_data_takes_back_every_rollback_at_its_place():
+    run = Run(lambda step: healthy_loss(step) + 2 * (step >= 330 or 300 in run.applied))
+    run.to(600)
+    assert [cause for cause, _ in run.rollbacks] == [divergence.DIVERGED] * 2 + [divergence.HARDER_DATA]
+    assert run.applied == (*range(600),)
+
+
+@pytest.mark.parametrize("rise", [1.2, 3])
+def test_a_rise_that_follows_the_schedule_stops_the_run_only_if_it_loses_most_of_the_gain(rise):
+    # A scheduler counts the updates, so its warm restart comes whichever steps are left out.
+    run = Run(lambda step: healthy_loss(step) + 2 * 0.97**step - 2, lambda step: rise * (len(run.applied) == 400))
+    if rise > 2.5:
+        with pytest.raises(DivergenceError, match="after 3 rollback"):
+            run.to(900)
+    else:
+        assert run.to(900).applied == (*range(900),)
+        assert [cause for cause, _ in run.rollbacks] == [divergence.DIVERGED] * 3 + [divergence.MILD_RISE]
+
+
 def test_a_lasting_rise_is_not_skipped_for_ever():
     run = Run(lambda step: healthy_loss(step) + 0.8 * (step >= 300), options=Guard(skip_spikes=True)).to(600)
     assert 16 <= len(run.missing(600)) < 32 and not run.rollbacks

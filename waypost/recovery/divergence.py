@@ -21,17 +21,21 @@ from waypost.recovery.guard import (
     LeftOut,
     Place,
     Trial,
+    Undo,
     noted,
     restarted,
 )
 
-# The causes of a rollback. The last one takes back the rollback before it, which was a false alarm.
-BAD_STEPS, DIVERGED, NON_FINITE_STATE, HARDER_DATA = "bad steps", "diverged", "non-finite state", "harder data"
+# The causes of a rollback.
+BAD_STEPS, DIVERGED, NON_FINITE_STATE = "bad steps", "diverged", "non-finite state"
+# These take back the rollbacks before them, which were a false alarm.
+HARDER_DATA, MILD_RISE = "harder data", "mild rise"
 _DESCRIPTIONS = {
     BAD_STEPS: "the loss or the gradients keep being NaN or infinite",
     DIVERGED: "the loss or the gradient norm has risen and stays high",
     NON_FINITE_STATE: "the weights or the optimizer's state hold NaN or infinity",
     HARDER_DATA: "the data has become harder, and the weights were sound",
+    MILD_RISE: "the loss rises here whatever the data, as after a warm restart, and most of its gain stays",
 }
 # This many non-finite steps in a row are trouble. It doubles with each rollback at a place, to get past a bad shard.
 STREAK = 5
@@ -67,8 +71,8 @@ def find_trouble(state: GuardState, step: int, non_finite_at: int | None = None)
     if non_finite_at is not None:
         start = min(onset, state.last_applied if state.last_applied >= 0 else step, non_finite_at - 1)
         return Trouble(NON_FINITE_STATE, max(start, 0), non_finite_at)
-    if state.trial is not None and state.trial.has_failed and state.place is not None:
-        return Trouble(HARDER_DATA, state.place.start, state.place.stop)
+    if state.trial is not None and state.trial.has_failed and state.undo is not None:
+        return Trouble(HARDER_DATA, state.undo.start, state.trial.step)
     if state.high_steps >= PATIENCE:
         # The first high loss shows what the update before it did. The last step stays in, as the `Trial`.
         return Trouble(DIVERGED, _back(state, onset, 1), step - 1)
@@ -95,22 +99,27 @@ def plan_rollback(
     """
     what = f"the training has diverged at step {trouble.start}: {trouble}"
     count = _rollbacks_near(state, trouble.start)
+    undo = state.undo if count else None
     if trouble.cause != HARDER_DATA and count >= guard.max_rollbacks:
-        raise DivergenceError(what + f", even after {count} rollback(s) there" * bool(count))
+        if trouble.cause != DIVERGED or undo is None or not _is_mild(state):
+            raise DivergenceError(what + f", even after {count} rollback(s) there" * bool(count))
+        trouble = Trouble(MILD_RISE, undo.start, trouble.stop)
     if (newest := last_good(trouble, held)) is None:
         raise DivergenceError(f"{what}, and there is no earlier state to roll back to")
-    if trouble.cause == HARDER_DATA:
-        trial = state.trial
-        assert trial is not None
-        carried = replace(restarted(state), accepted=trial.value, left_out=trial.left_out, place=trial.place)
+    if trouble.cause in (HARDER_DATA, MILD_RISE):
+        assert undo is not None
+        accepted = state.last_value if state.trial is None else state.trial.value
+        carried = replace(restarted(state), accepted=accepted, left_out=undo.left_out, place=undo.place)
         carried = noted(carried, ROLLBACK, trouble.stop + 1, cause=trouble.cause, to=newest)
         message = f"{trouble}; going back to step {newest}, to train on {_steps(trouble.start, trouble.stop)} after all"
         return GuardRollback(newest, trouble.cause, None, message, carried)
     start = max(_back(state, trouble.start, _BACK[min(count, len(_BACK) - 1)]), min(held))
     to = max(step for step in held if step <= start)
     ranges = _merged(state.left_out, LeftOut(start, trouble.stop, marks_at(trouble.stop)))
-    trial = Trial(trouble.stop, state.last_value, state.left_out, state.place) if trouble.cause == DIVERGED else None
-    carried = replace(restarted(state), left_out=ranges, place=Place(start, trouble.stop, count + 1), trial=trial)
+    carried = replace(restarted(state), left_out=ranges, place=Place(start, trouble.stop, count + 1))
+    if trouble.cause == DIVERGED:
+        undo = replace(undo, start=min(undo.start, start)) if undo else Undo(start, state.left_out, state.place)
+        carried = replace(carried, trial=Trial(trouble.stop, state.last_value), undo=undo)
     carried = noted(carried, ROLLBACK, trouble.stop, cause=trouble.cause, to=to, left_out=[start, trouble.stop])
     message = f"{trouble}; rolling back to step {to}, and leaving out {_steps(start, trouble.stop)}"
     return GuardRollback(to, trouble.cause, (start, trouble.stop), message, carried)
@@ -123,8 +132,13 @@ def last_good(trouble: Trouble, held: Collection[int]) -> int | None:
 
 def rolled_back(restored: GuardState, plan: GuardRollback) -> GuardState:
     """The guard's state once step `plan.to` has been restored, whose own was `restored`."""
-    names = "accepted", "left_out", "place", "trial", "events", "totals"
+    names = "accepted", "left_out", "place", "trial", "undo", "events", "totals"
     return replace(restored, **{name: getattr(plan.carried, name) for name in names})
+
+
+def given_up(state: GuardState, step: int) -> GuardState:
+    """What to carry over to `step` when the run stops there. With the cause mended, it gets all later steps back."""
+    return replace(restarted(state), left_out=tuple(one for one in state.left_out if one.start < step), place=None)
 
 
 def left_out_at(state: GuardState, step: int) -> LeftOut | None:
@@ -155,10 +169,15 @@ def is_copy_due(state: GuardState, step: int, held: Collection[int]) -> bool:
 
 
 def _calm_until(state: GuardState, step: int) -> int:
-    """The newest state that nothing speaks against."""
-    if state.trial is not None and state.place is not None:
-        return min(step, state.place.start)
-    return step if state.odd_since is None else max(state.odd_since, step - WINDOW)
+    """The newest state that nothing speaks against, and that no false alarm could take the run back beyond."""
+    calm = step if state.odd_since is None else max(state.odd_since, step - WINDOW)
+    return min(calm, state.undo.start) if state.undo and _rollbacks_near(state, calm - 1) else calm
+
+
+def _is_mild(state: GuardState) -> bool:
+    """Whether the last loss keeps more than half of what the run had gained."""
+    level = state.level
+    return level is not None and level.is_loss and state.last_value < (level.first + level.best) / 2
 
 
 def _rollbacks_near(state: GuardState, start: int) -> int:

@@ -119,10 +119,15 @@ class Trial(Struct, frozen=True):
 
     step: int
     value: float
-    # What to return to in that case.
+    has_failed: bool = False
+
+
+class Undo(Struct, frozen=True):
+    """What to return to if the latest rollbacks, all for a high loss at one place, turn out to be a false alarm."""
+
+    start: int  # the first step that they have left out
     left_out: tuple[LeftOut, ...]
     place: Place | None
-    has_failed: bool = False
 
 
 class GuardState(Struct, frozen=True, omit_defaults=True):
@@ -139,10 +144,11 @@ class GuardState(Struct, frozen=True, omit_defaults=True):
     non_finite: tuple[int, ...] = ()
     spikes: tuple[int, ...] = ()
     # A rollback carries the rest over to the state that it restores.
-    accepted: float | None = None  # the highest loss that has been found to be due to harder data
+    accepted: float | None = None  # the highest loss that has been found to be a false alarm
     left_out: tuple[LeftOut, ...] = ()
     place: Place | None = None
     trial: Trial | None = None
+    undo: Undo | None = None
     events: tuple[dict[str, Any], ...] = ()
     totals: dict[str, int] = {}  # how many events of each kind there have been, since only the latest are kept
 
@@ -261,8 +267,8 @@ def _follow_level(state: GuardState, step: int, reading: Reading) -> tuple[Guard
     excess, trial = (value - state.usual) / level.margin(state.usual), state.trial
     if trial is not None and step >= trial.step:
         is_as_high = value - state.usual > (trial.value - state.usual) / 2
-        # No real data is many times harder than what the untrained model made of it.
-        is_plausible = not is_loss or value < 10 * max(abs(level.first), level.margin(state.usual))
+        # No real data stays many times harder than what the untrained model made of it, once it is trained on.
+        is_plausible = not is_loss or min(value, trial.value) < 10 * max(abs(level.first), level.margin(state.usual))
         trial = replace(trial, has_failed=True) if is_as_high and is_plausible else None
     is_raised = excess > 0.5
     return replace(state, high_steps=state.high_steps + (excess > 1) if is_raised else 0, trial=trial), is_raised

@@ -283,7 +283,7 @@ class StepGuard:
     def _give_up(self, error: DivergenceError, last_good: int | None, restore: Restore) -> NoReturn:
         if last_good is None:
             raise error
-        carried = replace(guard.restarted(self.state), trial=None)
+        carried = divergence.given_up(self.state, last_good)
         self._go_back(last_good, restore, GuardRollback(last_good, "", None, "", carried))
         with self._around_copy():
             self._engine.save_other(self._engine.state, last_good, None, False).wait()
