@@ -204,6 +204,13 @@ def test_the_guard_can_be_turned_off(tmp_path):
     assert trainer.model.lm_head.weight.isnan().all()
     with pytest.raises(waypost.UsageError, match="guard must be"):
         build(tmp_path, ours={"guard": None})
+    with pytest.raises(waypost.UsageError, match="audit_every is for"):
+        build(tmp_path, ours={"guard": waypost.Guard(audit_every=5)})
+
+
+def test_the_guard_writes_nothing_to_the_root_while_memory_has_room(tmp_path):
+    trainer = trained(tmp_path, max_steps=2, save_strategy="no")
+    assert trainer.checkpointer.stats.saves == 0
 
 
 def test_the_guards_own_copies_do_not_make_a_run_to_resume(tmp_path):

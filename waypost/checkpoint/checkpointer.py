@@ -13,7 +13,6 @@ from waypost.checkpoint.guarding.loop import StepLoop, Steps, checked_count
 from waypost.checkpoint.guarding.verdict import LoneChecks
 from waypost.checkpoint.options import DEFAULT_FOLDER, CheckpointerOptions, ReplicaCheck
 from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-from waypost.errors import UsageError
 from waypost.recovery.guard import Guard, checked_guard
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 from waypost.runtime.signals import DEFAULT_SIGNALS
@@ -154,8 +153,6 @@ class Checkpointer:
         engine, options = self._engine, checked_guard(guard)
         total = checked_count("total", total, 0)
         save_every = None if save_every is None else checked_count("save_every", save_every, 1)
-        if options is not None and options.audit_every is not None:
-            raise UsageError("audit_every is for an elastic job, where one worker can do another's microbatch")
         engine.check_open()
         start = None if self._loop is None else self._loop.left_at
         if start is None:

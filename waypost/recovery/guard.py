@@ -64,10 +64,12 @@ class Guard:
             raise UsageError(f"audit_every must be a whole number of at least 1, not {self.audit_every!r}")
 
 
-def checked_guard(guard: Any) -> Guard | None:
+def checked_guard(guard: Any, *, can_audit: bool = False) -> Guard | None:
     """The options that a user's `guard=` stands for, or None if it turns the guard off."""
     if not isinstance(guard, bool | Guard):
         raise UsageError(f"guard must be True, False or a waypost.Guard, not {guard!r}")
+    if isinstance(guard, Guard) and guard.audit_every is not None and not can_audit:
+        raise UsageError("audit_every is for an elastic job, where one worker can do another's microbatch")
     return Guard() if guard is True else guard or None
 
 

@@ -168,7 +168,7 @@ def run(
     choices: dict[str, Any] = {"spares": spares, "max_failures": max_failures, "balance": bool(balance)}
     choices |= {"save_every": save_every, "compare_every": compare_every, "snapshot_every": snapshot_every}
     choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus, replica_size)}
-    choices |= {"replica_size": replica_size, "guard": checked_guard(guard)}
+    choices |= {"replica_size": replica_size, "guard": checked_guard(guard, can_audit=True)}
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)
     choices |= {"owns_gpus": gpus >= 1}
     policy = arguments.policy_of(workers, sizes, mode, timeouts, has_root=checkpoint is not None, **choices)

@@ -96,8 +96,6 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
             raise UsageError("a fit cannot resume without its loops and position, so skip= cannot name `trainer`")
         self.url, self._options, self._resume, self._replay = url, options, resume, replay
         self._guard = checked_guard(guard)
-        if self._guard is not None and self._guard.audit_every is not None:
-            raise UsageError("audit_every is for an elastic job, where one worker can do another's microbatch")
         self._cadence = SaveCadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
         self.restored: RestoreReport | None = None
         self.stats: Stats | None = None

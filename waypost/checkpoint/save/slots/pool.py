@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic
 
 import torch
@@ -88,7 +89,10 @@ class SlotPool:
         memory = self._node_stores[0]
         try:
             present = sum(map(memory.nbytes_of, memory.folders()))
-            check_room(max(count * nbytes * ranks - present, 0), memory.base, in_memory=True)
+            # A `staging_dir` is made only with the first slot.
+            base = Path(memory.base).absolute()
+            nearest = next(folder for folder in (base, *base.parents) if folder.exists())
+            check_room(max(count * nbytes * ranks - present, 0), str(nearest), in_memory=True)
         except OSError:
             return False
         return True
