@@ -3,6 +3,7 @@
 import errno
 import gc
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -154,17 +155,51 @@ def test_a_run_that_fails_in_its_first_step_leaves_nothing_to_resume(run_root, m
     assert steps_in(run_root) == [2]
 
 
-def test_break_keeps_the_state_at_the_start_of_its_step_and_says_so(run_root, caplog):
-    with waypost.Checkpointer(run_root.url, state := build(), keep=1) as ckpt:
-        for step in ckpt.steps(20, save_every=2):
-            loss_of(state, rows(step)).backward()
-            update(state)
-            state["optimizer"].zero_grad()
+def take_step(state, batch):
+    loss_of(state, batch).backward()
+    update(state)
+    state["optimizer"].zero_grad()
+
+
+@either_memory
+@pytest.mark.parametrize("then", ["nothing", "change", "raise"])
+def test_the_step_that_ends_in_break_is_saved_unless_the_state_has_changed_since(run_root, caplog, memory, then):
+    with suppress(KeyError), waypost.Checkpointer(run_root.url, state := build(), keep=1, memory=memory) as ckpt:
+        for step in (_kept := ckpt.steps(20, save_every=6)):
+            take_step(state, rows(step))
+            if step == 6 and then == "raise":
+                raise KeyError
             if step == 6:
                 break
-    assert "left in step 6" in caplog.text
-    assert steps_in(run_root) == [6]
+        state["model"][0].bias.data += then == "change"
+    assert ("step 7, at which the loop was left" in caplog.text) == (then == "change")
+    assert steps_in(run_root)[-1] == 6 + (then == "nothing")
     assert_same(guarded(run_root.url, 9, Faults()), plain(9))
+
+
+@either_memory
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_loop_over_epochs_loses_no_step_at_their_ends_or_when_the_data_runs_out(run_root, memory, is_shared):
+    with waypost.Checkpointer(run_root.url, state := build(), memory=memory) as ckpt:
+        steps = ckpt.steps(99)
+        for epoch in range(3):
+            numbers = range(3 * epoch, 3 * epoch + 3)
+            for step, number in zip(steps if is_shared else ckpt.steps(99), numbers, strict=False):
+                assert step == number
+                take_step(state, rows(number))
+    saved = build()
+    assert waypost.load(run_root.url, into=saved).step == 9
+    assert_same(result(saved), plain(9))
+
+
+def test_a_save_under_the_number_of_the_step_that_was_just_trained_is_refused(run_root):
+    with waypost.Checkpointer(run_root.url, state := build()) as ckpt:
+        for step in ckpt.steps(2):
+            ckpt.save(step)
+            take_step(state, rows(step))
+            assert not ckpt.should_stop(step)
+            with pytest.raises(waypost.UsageError, match=r"save\(step \+ 1\)"):
+                ckpt.save(step)
 
 
 @either_memory
@@ -173,9 +208,7 @@ def test_a_loop_that_follows_a_break_goes_on_from_the_live_state(run_root, memor
         for step in ckpt.steps(9, save_every=5):
             if step == 7:
                 break
-            loss_of(state, rows(step)).backward()
-            update(state)
-            state["optimizer"].zero_grad()
+            take_step(state, rows(step))
         assert_same(train(ckpt, 9, Faults()), plain(9))
 
 
@@ -261,8 +294,8 @@ def test_no_checkpoint_falls_between_steps_that_accumulate_gradients(run_root):
 
 
 @pytest.mark.parametrize("unscales", ["before", "after", "never"])
-@pytest.mark.parametrize("always_updates", [True, False])
-def test_a_scalers_overflow_is_no_bad_step_and_a_veto_leaves_the_scaler_alone(run_root, unscales, always_updates):
+@pytest.mark.parametrize(("always_updates", "is_saved"), [(True, True), (False, True), (True, False)])
+def test_a_scalers_overflow_is_no_bad_step_and_a_veto_leaves_it_alone(run_root, unscales, always_updates, is_saved):
     def fit(steps, check, state):
         scaler, optimizer = state["scaler"], state["optimizer"]
         for step in steps:
@@ -279,8 +312,9 @@ def test_a_scalers_overflow_is_no_bad_step_and_a_veto_leaves_the_scaler_alone(ru
     def scaled():
         return build(dropout=0) | {"scaler": torch.amp.GradScaler("cpu", growth_interval=4)}
 
-    with waypost.Checkpointer(run_root.url, scaled()) as ckpt:
-        found = fit(ckpt.steps(12), ckpt.check, ckpt.state)
+    state = scaled()
+    with waypost.Checkpointer(run_root.url, state if is_saved else state | {"scaler": None}) as ckpt:
+        found = fit(ckpt.steps(12), ckpt.check, state)
     assert_same(found, fit([step for step in range(12) if step != 9], lambda loss: True, scaled()))
     assert [event["step"] for event in events(run_root.url, "skip")] == [9]
 
@@ -368,10 +402,18 @@ def test_data_that_cannot_be_rewound_goes_on_and_its_saved_position_is_true(run_
     assert torch.equal(next(iter(again["data"])), rows(len(faults.seen)))
 
 
-def test_a_batch_that_is_fetched_before_its_step_is_refused(run_root):
-    loader = waypost_loader()
+def test_torchdatas_loader_resumes_after_any_number_of_batches(run_root):
+    for total in (1, 3):
+        with waypost.Checkpointer(run_root.url, state := build() | {"data": stateful_loader()}) as ckpt:
+            for step, batch in zip(ckpt.steps(total), state["data"], strict=False):
+                assert torch.equal(batch, rows(step))
+
+
+@pytest.mark.parametrize("make", [waypost_loader, stateful_loader])
+def test_a_batch_that_is_fetched_before_its_step_is_refused(run_root, make):
+    loader = make()
     with waypost.Checkpointer(run_root.url, {"data": loader}) as ckpt, pytest.raises(waypost.UsageError, match="first"):
-        next(zip(loader.endless(), ckpt.steps(5), strict=False))
+        next(zip(loader, ckpt.steps(5), strict=False))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The public `Checkpointer`. The work is done by its `engine.Engine`."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,8 +16,6 @@ from waypost.recovery.guard import Guard, checked_guard
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 from waypost.runtime.signals import DEFAULT_SIGNALS
 from waypost.universal_format.storage import Url
-
-_log = logging.getLogger("waypost")
 
 
 class Checkpointer:
@@ -157,8 +154,7 @@ class Checkpointer:
         start = None if self._loop is None else self._loop.left_at
         if start is None:
             start = self.restore().step if engine.step is None else engine.step
-        if self._loop is not None:
-            self._loop.close()
+        self._end_loop(saves=start >= total)
         self._loop = StepLoop(engine, total, save_every)
         step_guard = None if options is None else StepGuard(engine, options, around_copy=self._calling_hooks)
         return self._loop.steps(self, start, step_guard)
@@ -174,7 +170,7 @@ class Checkpointer:
             grad_norm: What `clip_grad_norm_` returned. By default the gradients of the state's optimizers are measured.
 
         Returns:
-            False if the step is to be skipped. True for an overflow that a GradScaler in the state will skip itself.
+            False if the step is to be skipped. True for an overflow that a GradScaler will skip itself.
 
         Raises:
             DeadlineError: Another rank has not called it within `timeout`.
@@ -291,6 +287,8 @@ class Checkpointer:
         Returns:
             Whether all ranks have begun their save for a preemption.
         """
+        if step is None or (self._loop is not None and self._loop.is_past(step)):
+            return self._engine.should_stop()
         self._before_checkpoint(step, is_save=False)
         return self._engine.should_stop(step)
 
@@ -316,7 +314,7 @@ class Checkpointer:
         Raises:
             WaypostError: The run's newest state could not be saved.
         """
-        self._end_loop(is_clean=sys.exception() is None)
+        self._end_loop(saves=sys.exception() is None)
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -326,7 +324,7 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._end_loop(is_clean=error is None)
+        self._end_loop(saves=error is None)
         self._engine.__exit__(kind, error, traceback)
 
     def _calling_hooks(self) -> AbstractContextManager[Any]:
@@ -337,14 +335,17 @@ class Checkpointer:
         if self._loop is not None:
             self._loop.before_save(step, is_save=is_save)
 
-    def _end_loop(self, *, is_clean: bool) -> None:
+    def _end_loop(self, *, saves: bool) -> None:
         loop, self._loop, self._lone_checks = self._loop, None, None
         if loop is None:
             return
-        if is_clean and self._engine.rank == 0 and loop.has_unsaved_update:
-            message = "the loop was left in step %d, so its update is not saved; call save(step + 1) before break"
-            _log.warning(message, loop.step)
         loop.close()
+        try:
+            if saves:
+                loop.save_what_is_left(self)
+        except BaseException as error:
+            self._engine.abort(error)
+            raise
 
 
 def engine_of(checkpointer: Checkpointer) -> Engine:

@@ -3,7 +3,7 @@
 import glob
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from waypost.checkpoint.state.containers import members_of
 from waypost.checkpoint.state.sources import DataSource, sources_in
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.state.values import NotPlain, decode_value, encode_value
+from waypost.checkpoint.torch_compat.loaders import batches_taken
 from waypost.universal_format.manifest import name_of
 
 _log = logging.getLogger("waypost")
@@ -39,6 +40,11 @@ class DataPositions:
 
     def marks(self) -> dict[str, Any]:
         return {name: [*source.mark()] for name, source in self._sources.items()}
+
+    def watch(self) -> Callable[[], bool]:
+        """A test of whether a batch has been fetched since this call, as far as that can be seen at no cost."""
+        marks, counts = self.marks(), [(one, batches_taken(one)) for one in self._others.values()]
+        return lambda: self.marks() != marks or any(batches_taken(one) > count for one, count in counts)
 
     def note(self, step: int) -> None:
         self._notes.append((step, self.marks(), {name: _encoded(one) for name, one in self._iterators.items()}))

@@ -74,12 +74,14 @@ class StepVerdict:
 
     def start(self) -> None:
         self._losses, self._scales, self.reading, self.checks, self.is_vetoed = [], [], Reading(), 0, False
+        optimizers.take_used_scalers()
         self._buffers.keep()
         self.gradients.mark()
 
     def read(self, step: int, loss: Any, grad_norm: Any, parameters: Iterable[Tensor] | None) -> None:
         """Collective. Add one call of `check` to `reading`, unless the step is vetoed already."""
         loss, norm = mean_of("loss", loss), mean_of("grad_norm", grad_norm)
+        self.scalers = self.scalers or optimizers.take_used_scalers()
         scaler = next((scaler for scaler in self.scalers if scaler.is_enabled()), None)
         scale = 1.0 if scaler is None else scaler.get_scale()
         is_scaled = scaler is not None and not optimizers.has_unscaled(scaler)

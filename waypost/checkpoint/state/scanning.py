@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from waypost.checkpoint.state.containers import members_of
+from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import is_ordinary
 from waypost.checkpoint.state.statefuls import plain_names
 from waypost.checkpoint.torch_compat.quantised import quant_states, unwrapped
@@ -58,6 +59,24 @@ def survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, ValueKinds]]:
     """The shape of each live tensor and what it holds. The weights, and so most of the bytes, are skipped."""
     with torch.no_grad():
         return {name: (shape, scan(local)) for name, shape, local in _readable(state) if not is_always_finite(name)}
+
+
+class Fingerprint:
+    """Tells later whether a state's tensors are still as they were. Taking one does not wait for the device."""
+
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self._state, self._tensors = state, TensorInventory(state).tensors
+        self._sums = self._sum_each()
+
+    def still_holds(self) -> bool:
+        # By their values, since a write through `.data`, as of an EMA or a merged adapter, leaves no other trace.
+        is_same = [*map(float, self._sum_each())] == [*map(float, self._sums)]
+        return is_same and len(TensorInventory(self._state).tensors) == len(self._tensors)
+
+    @torch.no_grad()
+    def _sum_each(self) -> list[torch.Tensor]:
+        parts = (unwrapped(local_of(tensor)) for tensor in self._tensors)
+        return [_real(part).sum().nan_to_num() for part in parts if _can_read(part)]
 
 
 def scan(tensor: torch.Tensor) -> ValueKinds:
@@ -116,9 +135,13 @@ def _readable(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tens
     """The name and whole shape of each live tensor that can be scanned, and this rank's part of it."""
     for name, tensor in _tensors_of(state):
         local = unwrapped(local_of(tensor))
-        # FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory.
-        if is_ordinary(local) and can_be_non_finite(local) and 0 < local.nbytes <= local.untyped_storage().size():
+        if _can_read(local):
             yield name, tuple(tensor.shape), local
+
+
+def _can_read(local: torch.Tensor) -> bool:
+    # FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory.
+    return is_ordinary(local) and can_be_non_finite(local) and 0 < local.nbytes <= local.untyped_storage().size()
 
 
 def _real(elements: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The iterators and workers of data loaders. `import waypost` imports this module, so it must not import torch."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -93,6 +94,12 @@ def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManag
 def has_unused_iterator(loader: Any) -> bool:
     """Whether torchdata's loader made an iterator to give its `state_dict`, which its next pass will then use."""
     return bool(vars(loader).get("_initial_iter_for_state_dict"))
+
+
+def batches_taken(loader: Any) -> float:
+    """How many batches torchdata's loader has handed out in this pass. NaN until a restored one begins its pass."""
+    found = getattr(loader, "__dict__", {})
+    return math.nan if found.get("next_iter_state") else getattr(found.get("_iterator"), "_num_yielded", 0)
 
 
 def drop_iterator(loader: Any) -> None:

@@ -27,6 +27,8 @@ Hook = Callable[[Optimizer], None]
 _scaler_hooks: OrderedDict[int, tuple[Hook, Hook]] = OrderedDict()
 # The ids of the optimizers that are within `as_one_step`.
 _in_larger_step: set[int] = set()
+# The GradScalers that have scaled a loss since `take_used_scalers` was last called.
+_used_scalers: WeakSet[torch.amp.GradScaler] = WeakSet()
 
 
 def has_state_hooks(optimizer: Optimizer) -> bool:
@@ -96,6 +98,13 @@ def milestones_of(scheduler: object) -> Sequence[int] | None:
 def is_mid_step(scaler: Any) -> bool:
     """Whether a GradScaler has unscaled or stepped since its last `update()`."""
     return bool(scaler._per_optimizer_states)
+
+
+def take_used_scalers() -> list[torch.amp.GradScaler]:
+    """The GradScalers that have scaled a loss since the last call. The program need not have put them in its state."""
+    used = [*_used_scalers]
+    _used_scalers.clear()
+    return used
 
 
 def has_unscaled(scaler: Any) -> bool:
@@ -197,8 +206,14 @@ def _outside_larger_steps(hook: Hook) -> Hook:
 
 @cache
 def _patch_scaler() -> None:
-    """Patch `GradScaler.step`, which has no hooks of its own, to call `_scaler_hooks`."""
-    real = torch.amp.GradScaler.step
+    """Patch `GradScaler.step`, which has no hooks of its own, to call `_scaler_hooks`, and `scale` to note its use."""
+    real, real_scale = torch.amp.GradScaler.step, torch.amp.GradScaler.scale
+
+    @wraps(real_scale)
+    def scale(self: torch.amp.GradScaler, outputs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _used_scalers.add(self)
+        return real_scale(self, outputs)
 
     @wraps(real)
     def step(self: torch.amp.GradScaler, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Any:
@@ -211,4 +226,4 @@ def _patch_scaler() -> None:
             after(optimizer)
         return result
 
-    torch.amp.GradScaler.step = step  # type: ignore[method-assign]
+    torch.amp.GradScaler.step, torch.amp.GradScaler.scale = step, scale  # type: ignore[method-assign]
