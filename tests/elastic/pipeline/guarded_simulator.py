@@ -114,6 +114,7 @@ class GuardedReferee(simulator.StageReferee):
     def __init__(self, world):
         super().__init__(world)
         self.applied, self.spoilt, self.abandoned = {(0, 0): ()}, set(), set()
+        self.is_cut_short = False  # NaN has ended a generation, and none has been formed since
 
     def is_spoilt(self, content):
         return content is not None and content.own[0] == self.world.layer and content.own[1:] in self.spoilt
@@ -143,6 +144,7 @@ class GuardedReferee(simulator.StageReferee):
 
     def _formed(self, form):
         self.form, self.is_over, self.votes, self.closed = form, False, {}, form.generation - 1
+        self.is_cut_short = False
         assert form.generation < 150, "it keeps forming"
         if form.purpose == said.TRAIN:
             assert self.least <= len(form.members) <= self.most, "the world size is out of bounds"
@@ -170,6 +172,10 @@ class GuardedReferee(simulator.StageReferee):
         world = self.world
         if kind == "worker at fault":
             assert world.trouble in TROUBLES[:2] and fields["worker"] == world.culprit[0], "a sound worker is named"
+        elif kind == "aborted":
+            self.is_cut_short = "NaN" in fields["why"]
+        elif kind == "save failed" and self.is_cut_short:
+            assert "cut short, since" in fields["error"], "a save that NaN has cut short is given another cause"
         elif kind == "rolled back" and "cause" in fields:
             assert world.trouble in TROUBLES[3:] or world.is_helpless, "a false rollback"
             self.kinds.add(fields["cause"])

@@ -84,6 +84,7 @@ def test_bad_numbers_cost_only_the_bad_steps_on_every_schedule():
         (OriginFinder, "_after", lambda *_: 0),
         (LayoutPlanner, "keep_away", lambda *_: None),
         (StageRewinder, "judge", lambda *_: None),
+        (StageRewinder, "abort", lambda self, why: self._state.revoke(why)),
         (TransferPlan, "pass_on_snapshots", lambda *_: None),
     ],
 )

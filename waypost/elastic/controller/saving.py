@@ -18,7 +18,7 @@ class SaveTracker:
         self._state = state
         self._next = state.now + LEAST_SECONDS
         self._asked: tuple[Worker, int] | None = None  # the writer and step of the last order, until it is answered
-        self._asked_at, self._is_last_excused = state.now, False
+        self._asked_at, self._excuse = state.now, ""
         self._writer: Worker | None = None
         self.term = self.successes = 0
         self._trusted: set[int] = set()  # the writers since the last restore; only their saves make a step durable
@@ -125,9 +125,9 @@ class SaveTracker:
             self.give_up_on(self._writer or writer)
             self._writer, self.term = writer, self.term + 1
 
-    def excuse_last_save(self) -> None:
-        """Do not count a failure of the last save against the root, because a worker that took part is lost."""
-        self._is_last_excused = True
+    def excuse_last_save(self, why: str) -> None:
+        """The workers that save together have had to part. If the save fails, that is the cause and not the root."""
+        self._excuse = f"it was cut short, since {why}"
 
     def forget(self) -> None:
         """Ignore the saves that are under way, because the job has left their state behind."""
@@ -156,15 +156,16 @@ class SaveTracker:
     def _failed(self, worker: Worker, report: Saved, is_last: bool) -> None:
         if worker.lateness and worker is not self._writer:  # another has saved in its place, and so has fenced it
             return
-        warning = f"the save of step {report.step} failed: {report.error}"
-        self._state.log("save failed", warning, step=report.step, worker=worker.number, error=report.error)
+        error = self._excuse or report.error
+        warning = f"the save of step {report.step} failed: {error}"
+        self._state.log("save failed", warning, step=report.step, worker=worker.number, error=error)
         if report.is_hopeless and not self.successes:
             self._state.end(error=f"the job cannot save: {report.error}")
-        if worker is self._writer and not self._is_last_excused:
+        if worker is self._writer and not self._excuse:
             self._streak_began = self._streak_began if self._streak else self._state.now
             self._streak, self._streak_seconds = self._streak + 1, self._state.now - self._streak_began
             self._failure = warning
-        if is_last and not self._is_last_excused:
+        if is_last and not self._excuse:
             self._failures = self._failures + 1 if self._failed_step == report.step else 1
             self._failed_step, self._failure = report.step, warning
             self._retry_from = self._state.now + min(self._failures**2, _MAX_PAUSE_SECONDS)
@@ -179,6 +180,6 @@ class SaveTracker:
         self.term += is_new
         order = Save(state.step, is_new, self.term)
         self._asked, self._asked_at, self._writer = (writer, order.step), state.now, writer
-        self._is_last_excused = False
+        self._excuse = ""
         self._trusted = {number for number in self._trusted if number in state.workers} | {writer.number}
         return order

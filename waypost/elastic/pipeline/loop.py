@@ -33,7 +33,7 @@ from waypost.recovery.guard import from_lineage
 from waypost.runtime.memory import headroom
 
 T = TypeVar("T")
-_CUT_SHORT = "a worker was lost meanwhile"
+_CUT_SHORT = "it was cut short, since the workers had to regroup"
 
 
 class PipelineLoop(BaseLoop):

@@ -53,7 +53,7 @@ class PipelineMode(Mode):
             return
         if worker.has_failed and not (worker.inventory and worker.inventory.has_left):
             # It may have failed before it began the save that it was last asked for, and would never answer.
-            self._saves.excuse_last_save()
+            self._saves.excuse_last_save(f"{worker} has failed")
             self._saves.distrust(worker)
             self._interrupt(worker)
         worker.inventory, worker.holds = inventory, state.step if inventory.copies else None
@@ -94,12 +94,12 @@ class PipelineMode(Mode):
             pass  # the root has abandoned it
         elif self._saves.record(worker, report) and self._state.non_finite_step is not None:
             self._saves.is_in_doubt |= self._state.failure is None
-            self._state.revoke(f"the save of step {report.step} holds NaN or infinity")
+            self._rewinder.abort(f"the save of step {report.step} holds NaN or infinity")
 
     def on_lost(self, worker: Worker) -> None:
         self._rewinder.take_answer(worker)
         if worker in self._members:
-            self._saves.excuse_last_save()
+            self._saves.excuse_last_save(f"{worker} was lost")
         if worker in self._verifiers and worker.state is WorkerState.RESTORING:
             self._has_listed_root = False
         self._interrupt(worker)

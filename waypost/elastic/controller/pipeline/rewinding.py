@@ -31,10 +31,15 @@ class StageRewinder:
         if isinstance(report, NotFinite):
             self._is_sudden |= report.is_sudden
             if state.rank_of(worker) is not None:
-                self._saves.excuse_last_save()
-                state.revoke(f"{worker} has NaN or infinity in {some_of(report.names)}")
+                self.abort(f"{worker} has NaN or infinity in {some_of(report.names)}")
         elif (order := self._asked.get(worker)) is not None:
             self._on_listed(order, report)
+
+    def abort(self, why: str) -> None:
+        """End the generation at once, and with it the saves that are under way."""
+        if self._state.generation is not None:
+            self._saves.excuse_last_save(why)
+            self._state.revoke(why)
 
     def take_answer(self, worker: Worker) -> bool:
         """Whether a `Ready` of `worker`, or its loss, ends an order from here."""
