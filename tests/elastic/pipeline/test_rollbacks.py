@@ -149,9 +149,15 @@ def test_with_little_memory_the_guard_holds_no_snapshot_of_its_own(forked, recov
             job.log("held", steps=sorted({step for _, (step, _) in job._context.loop.stage.mover._snapshots}))
 
     def train(job):
-        layer_mover.headroom = lambda: (1000, "a test")
-        return trainer(6, SETUP, count, stages=2)(job)
+        """There would be room for any one of the node's three workers, but not for all."""
 
-    result = elastic.run(train, workers=2, recovery=recovery)
+        def headroom():
+            layers = job._context.loop.layers
+            return 5 * sum(map(layers.nbytes, layers.own)), "a test"
+
+        layer_mover.headroom = headroom
+        return trainer(6, SETUP, count, stages=3)(job)
+
+    result = elastic.run(train, workers=3, recovery=recovery)
     assert events_of(result, "no room for a copy")
-    assert [seen["steps"] for seen in logged(result, "held")] == [[4] if recovery == "exact" else []] * 2
+    assert [seen["steps"] for seen in logged(result, "held")] == [[4] if recovery == "exact" else []] * 3

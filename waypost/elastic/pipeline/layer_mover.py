@@ -37,8 +37,9 @@ from waypost.elastic.worker.serialized_state import SerializedState, bytes_of, d
 from waypost.runtime.memory import headroom
 
 _Key = tuple[int, Version]  # a layer, and its version
-# The guard's snapshots may take this share of the free memory, since the node's other workers copy at the same moment.
-_SHARE = 1 / 4
+# A node's workers copy at the same moment, and together may take this share of its free memory for the guard. Before
+# the first step it is less: the optimizer's state and the staging slots have yet to be allocated.
+_SHARE, _FIRST_SHARE = 1 / 2, 1 / 6
 
 
 class LayerMover:
@@ -46,6 +47,7 @@ class LayerMover:
     _transport: P2PTransport
     _backup_pairs: list[tuple[int, int]]  # each stage's first rank, and the rank that keeps its snapshots
     _takes_snapshots: bool
+    _workers_on_node: int
 
     def __init__(self, layers: LocalLayers, client: ControllerClient) -> None:
         self._layers, self._client = layers, client
@@ -86,6 +88,7 @@ class LayerMover:
         self._transport, self._backup_pairs, received = transport, pairs if is_backed_up else [], 0
         takers = (ranks[end] for ranks in plan.layout.replicas for end in ((0,) if is_backed_up else (0, -1)))
         self._takes_snapshots = transport.rank in takers
+        self._workers_on_node = sum(host == plan.addresses[transport.rank][0] for host, _ in plan.addresses)
         for number, tasks in enumerate(plan.rounds):
             # Everything that a round sends is copied before the round overwrites anything.
             payloads: dict[Source, SerializedState] = {}
@@ -172,7 +175,8 @@ class LayerMover:
         layers, versions = self._layers, sorted({version for _, version in self._snapshots})
         if self._client.config.policy.guard is None or (free := headroom()) is None:
             return True
-        if sum(map(layers.nbytes, layers.own)) <= _SHARE * free[0]:
+        share = _SHARE if layers.versions[layers.shared][0] else _FIRST_SHARE
+        if sum(map(layers.nbytes, layers.own)) * max(self._workers_on_node, 2) <= share * free[0]:
             return True
         if self._backup_pairs:
             self.keep_only([version for version in versions if version[0] == versions[-1][0]])
