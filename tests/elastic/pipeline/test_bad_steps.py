@@ -131,3 +131,12 @@ def test_a_skip_leaves_buffers_and_shadows_as_they_were(forked, tmp_path):
     assert {"1.norm.running_mean", "3.out.weight"} <= {*kept} and not events_of(result, "replica differs")
     assert_same({name: after[name] for name in kept}, {name: before[name] for name in kept})
     assert all(map(math.isfinite, recovered["weights"][0]))
+
+
+def test_layers_move_for_the_first_spike_in_the_data_and_then_only_for_a_wrong_worker(forked, tmp_path):
+    setup = Poisoned(2, steps=(1, 4, 7), factor=1e4)
+    disturb = faulty(tmp_path, 3, "forward", 1e3, at=10, lasts=True)
+    result = elastic.run(trainer(11, setup, disturb, stages=2), workers=2, deterministic=True)
+    assert {event["step"] for event in events_of(result, "layers moved for a retry")} == {1, 10}
+    assert named(result) == {culprit(tmp_path)}
+    assert_identical(result.value[0], undisturbed(11, setup))

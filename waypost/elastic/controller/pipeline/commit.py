@@ -71,6 +71,8 @@ class PipelineCommitter(StepCommitter):
         self._origins, suspect = self._finder.origins(reports, members, layout), self.suspect
         choices = [len(ranks) for ranks in layout.replicas for _ in ranks]
         lone = [found for found in self._origins if choices[generation.ranks[found.worker.number]] == 1]
+        # A healthy run may have many spikes, and must not have its layers moved for each.
+        lone = [] if self._finder.is_familiar(reports) else lone
         if suspect is not None:
             for rank in (layout.holders_of(suspect.layer)[0], generation.ranks.get(suspect.worker.number)):
                 if rank is not None:
@@ -142,10 +144,12 @@ class PipelineCommitter(StepCommitter):
         is_summed = any(report.is_summed for report in reports)
         squares = _squares_of(reports, count)
         has_changed = history.commit(decision.step, generation.number, None if decision.skipped else loss)
+        if self._moved is not None:
+            self._finder.confirm(reports)
         self.forget_tries()
         if not decision.skipped:
             history.note_norms(layout.stages, squares)
-            self._finder.usual = reports
+            self._finder.usual.append(reports)
         history.measure(reports, is_warm=generation.steps > 1)
         every, step, self._commits = state.policy.snapshot_every or 1, state.step, self._commits + 1
         # Early on the weights move fast, and there is no older copy yet.
