@@ -151,6 +151,15 @@ def test_a_worker_that_is_lost_in_an_audit_has_it_begin_again(forked):
     assert_identical(result.value, elastic.run(training.trainer(4), deterministic=True).value)
 
 
+def test_a_program_whose_gradients_depend_on_the_rank_costs_only_two_workers(forked):
+    def train(job):
+        return faulty(training.trainer(4), {job.worker}, fault=lambda g: flip(g) if job.rank == 1 else g)(job)
+
+    result = elastic.run(train, workers=3, guard=GUARD)
+    assert named(result) == [(1, 0), (2, 0)]
+    assert [e["step"] for e in events_of(result, "audit failed") if "program is the cause" in e["message"]] == [0, 3]
+
+
 def test_a_lone_worker_is_told_to_be_unchecked(forked):
     [audit] = events_of(elastic.run(training.trainer(1), guard=GUARD), "audit")
     assert audit["unchecked"] == 1 and "could not check worker 0" in audit["message"]
@@ -226,10 +235,23 @@ def test_a_pipelines_wrong_worker_is_named_even_if_it_is_its_stages_only_one(for
     spoilt = starting_together(tmp_path, workers, faulty(trainer(stages=stages), {1}, since=3))
     result = elastic.run(spoilt, workers=workers, guard=GUARD, deterministic=True)
     first = events_of(result, "audit")[0]
-    assert named(result) == [(1, 3)] and (first["exact"], first["passes"]) == (workers, 1)
+    # At step 0 the program has changed each stage's dropout, which only a replica can bear out.
+    assert named(result) == [(1, 3)] and (first["exact"], first["passes"]) == (workers * (workers > stages), 1)
     plain = elastic.run(trainer(), deterministic=True)
     assert_identical(result.value[0], plain.value[0])
     assert metrics_of(result) == metrics_of(plain)
+
+
+def test_a_fault_in_the_modules_of_a_stages_only_replica_does_not_pass_in_silence(forked):
+    def disturb(job, pipe, step, moment):
+        if (step.number, moment) == (2, "start") and 1 in pipe.layers:
+            pipe.layers[1].up.bias.register_hook(flip)
+            job.log("culprit", worker=job.worker)
+
+    result = elastic.run(layers.trainer(4, Setup(2, True, True), disturb, stages=2), workers=2, guard=GUARD)
+    first, second = events_of(result, "audit")
+    assert (first["exact"], second["exact"], second["unchecked"]) == (2, 1, 1)
+    assert f"could not check worker {training.logged(result, 'culprit')[0]['worker']} " in second["message"]
 
 
 def test_a_copy_tells_which_of_a_stages_two_replicas_is_right(forked, tmp_path):

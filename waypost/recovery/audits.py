@@ -30,6 +30,7 @@ class Result(Struct, frozen=True, array_like=True):
     norms: tuple[float, ...]
     is_mixed: bool = False  # other workers' results have gone into it, so it is judged only if theirs are right
     is_stand_in: bool = False  # it may differ for good reason, so it can only bear out another
+    is_altered: bool = False  # it is of a copy of a layer, and the module that trains gives another
 
     @property
     def is_finite(self) -> bool:
@@ -48,6 +49,7 @@ class Verdict:
     undecided: set[int] = field(default_factory=set)  # they keep differing, and nothing tells who is right
     passed: set[int] = field(default_factory=set)
     inexact: set[int] = field(default_factory=set)  # those of `passed` whose bits could not be compared
+    altered: set[int] = field(default_factory=set)  # only their copies of layers have passed, and not their modules
     varies: bool = False  # healthy workers' results differ from each other, or from one pass to the next
 
 
@@ -81,6 +83,9 @@ def judge(passes: Sequence[Results]) -> Verdict:
     verdict.undecided = set() if verdict.wrong else verdict.undecided
     verdict.passed -= {*verdict.wrong, *verdict.undecided}
     verdict.inexact &= verdict.passed
+    exact = verdict.passed - verdict.inexact
+    verdict.altered = {worker for worker in exact if any(result.is_altered for result in passes[0][worker])}
+    verdict.passed -= verdict.altered
     return verdict
 
 

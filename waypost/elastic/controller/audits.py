@@ -2,6 +2,7 @@
 
 from math import isfinite
 
+from waypost.elastic.controller.guard import MAX_REPLACEMENTS
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.protocol.messages import Audited, Retry
@@ -25,6 +26,10 @@ _UNCHECKED = (
     "the audit could not check {}: no other worker has computed the same from the same weights and buffers on the "
     "same kind of device, or the results were not finite, or most of them were far apart"
 )
+_ALTERED = (
+    "the audit could not check {}: its pipe.layers give other results than new modules with their weights. Either the "
+    "program has changed them, as by a hook, or the worker is faulty; a second replica of the stage would tell"
+)
 
 
 class Audits:
@@ -37,6 +42,11 @@ class Audits:
         self._results: dict[int, list[audits.Result]] = {}
         self._tie_step: int | None = None  # the last step at which a spare was called in
         self._warned: set[str] = set()
+        # Since an audit was last passed: the ranks that failed the latest, and how often the fault has followed them.
+        self._failed_ranks: set[int] = set()
+        self._followed = 0
+        self._failed_nodes: set[str] = set()
+        self._last_passed: set[int] = set()
 
     def on_audited(self, worker: Worker, report: Audited) -> None:
         state, generation = self._state, self._state.generation
@@ -68,22 +78,48 @@ class Audits:
         has_spare, state.witnesses = state.witnesses and len(members) > state.most, 0
         for worker in members:
             worker.audited_at = state.step if worker.number in verdict.passed else worker.audited_at
-        if verdict.wrong:
-            self._on_wrong([worker for worker in members if worker.number in verdict.wrong], verdict)
+        wrong = [worker for worker in members if worker.number in verdict.wrong]
+        if self._follows_the_rank(generation, wrong, verdict):
+            self._on_undecided(wrong, "So did the workers that had their ranks before, so the program is the cause")
+        elif wrong:
+            self._on_wrong(wrong, verdict)
             # Or a job whose every new worker gets the same faulty device would never end.
             self._budget.record_setback("new workers keep failing their audits", generation.formed)
         elif not verdict.undecided:
             self._on_passed(members, verdict)
         elif not self._call_in_spare(members):
-            self._on_undecided([worker for worker in members if worker.number in verdict.undecided])
+            why = (
+                "Nothing tells who is right: a device is faulty, the nodes' software differs, or the gradients depend "
+                "on the rank; a third worker or a spare breaks a tie of two"
+            )
+            self._on_undecided([worker for worker in members if worker.number in verdict.undecided], why)
         if has_spare:
             state.revoke("the spare has done its audit")
 
+    def _follows_the_rank(self, generation: Generation, wrong: list[Worker], verdict: audits.Verdict) -> bool:
+        """Whether the same ranks keep failing on other devices, so that more replacements would only cost nodes."""
+        if verdict.undecided:  # as among the two that are left until a replacement comes
+            return False
+        ranks = {generation.ranks[worker.number] for worker in wrong}
+        if not ranks or ranks != self._failed_ranks:
+            self._failed_ranks, self._followed, self._failed_nodes = ranks, 0, set()
+        # A newcomer on the same node may have been given the same device.
+        elif all(worker.number in self._last_passed or worker.node not in self._failed_nodes for worker in wrong):
+            self._followed += 1
+        self._failed_nodes |= {worker.node for worker in wrong}
+        self._last_passed = verdict.passed
+        return self._followed >= MAX_REPLACEMENTS
+
     def _on_passed(self, members: list[Worker], verdict: audits.Verdict) -> None:
         unchecked = [worker for worker in members if worker.number not in verdict.passed]
+        altered = [worker for worker in members if worker.number in verdict.altered]
         inexact = [worker for worker in members if worker.number in verdict.inexact]
         # Each kind of limit is a warning only the first time.
-        limits = {_UNCHECKED: unchecked, _VARIES if verdict.varies else _UNLIKE: inexact}
+        limits = {
+            _UNCHECKED: [worker for worker in unchecked if worker.number not in verdict.altered],
+            _ALTERED: altered,
+            _VARIES if verdict.varies else _UNLIKE: inexact,
+        }
         new = {text: workers for text, workers in limits.items() if workers and text not in self._warned}
         self._warned.update(new)
         warning = "; ".join(text.format(some_of([*map(str, workers)])) for text, workers in new.items())
@@ -119,12 +155,11 @@ class Audits:
         state.revoke("a spare is to break the tie of an audit")
         return True
 
-    def _on_undecided(self, workers: list[Worker]) -> None:
+    def _on_undecided(self, workers: list[Worker], why: str) -> None:
         state, since = self._state, self._since(workers)
         warning = (
             f"the audit of step {state.step} has failed: {some_of([*map(str, workers)])} keep getting other gradients "
-            "than a peer, and nothing tells who is right, so all stay. A device is faulty, the nodes' software "
-            "differs, or the gradients depend on the rank; a third worker or a spare breaks a tie of two"
+            f"than a peer, and all stay. {why}"
         )
         facts = {"workers": [worker.number for worker in workers[:_MAX_LISTED]], "since": since}
         state.log("audit failed", warning + self._advice(since, None), passes=len(self._passes), **facts)

@@ -6,6 +6,7 @@ rank that made it. A stage with too few replicas lends its weights to other rank
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import chain
 from math import sqrt
 from typing import Any
@@ -48,20 +49,21 @@ class StageAudit:
             given, target = load() if layer in (0, last) else (None, None)
             given = self._input_of(layer, ranks, receive) if layer else given
             passes_on = not again and self._transport.rank == ranks[0]
-            if len(ranks) > len(replicas):
-                # The stage's own ranks use copies too, since the program may have changed their modules.
-                copy = self._copy_of(layer, ranks, receive)
-                result = self._run(layer, copy, given, target, key, passes_on)
-                del copy  # which makes room for the next
-                torch.clear_autocast_cache()
-                results.append(replace(result, work=f"copy of {result.work}"))
-                # The modules of two replicas must agree as well, and a copy can tell which of them is right.
-                if len(replicas) == 1:
-                    continue
-                if self._transport.rank not in replicas:
-                    results.append(replace(result, is_stand_in=True))
-                    continue
-            results.append(self._run(layer, self._runner.layers.modules[layer], given, target, key, passes_on))
+            run = partial(self._run, layer, given=given, target=target, key=key)
+            if len(ranks) == len(replicas):
+                results.append(run(self._runner.layers.modules[layer], passes_on=passes_on))
+                continue
+            # The stage's own ranks use copies too, since the program may have changed their modules.
+            copied = run(self._copy_of(layer, ranks, receive), passes_on=passes_on)
+            torch.clear_autocast_cache()
+            if self._transport.rank in replicas:
+                own = run(self._runner.layers.modules[layer], passes_on=False)
+            else:
+                own = replace(copied, is_stand_in=True)
+            is_altered = len(replicas) == 1 and own.digest != copied.digest
+            results.append(replace(copied, work=f"copy of {copied.work}", is_altered=is_altered))
+            # The modules of two replicas must agree as well, and a copy can tell which of them is right.
+            results += [own] * (len(replicas) > 1)
         return results
 
     def _run(
