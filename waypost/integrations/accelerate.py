@@ -32,9 +32,10 @@ from waypost.errors import NotFoundError, UsageError, some_of
 from waypost.integrations import accelerate_hooks as hooks
 from waypost.integrations.common import check_release
 from waypost.integrations.prepared_loaders import DeviceLoader
+from waypost.integrations.prepared_position import base_loader_of, check_world
 from waypost.integrations.prepared_schedules import PreparedSchedules
 from waypost.integrations.pretrained import pretrained_state
-from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of, check_world
+from waypost.integrations.resumable_loader import ResumableLoader
 from waypost.integrations.schedules import SizedBy
 from waypost.integrations.stock.accelerate_state import AccelerateState, find_named, find_states
 from waypost.integrations.stock.choice import FOLDERS, FolderHistory, Found

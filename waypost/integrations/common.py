@@ -13,6 +13,12 @@ from waypost.universal_format.storage import redirect
 # The oldest release of each framework that its adapter works with. pyproject.toml's extras say the same.
 OLDEST = {"accelerate": "1.12", "lightning": "2.6", "ray": "2.51", "transformers": "5.3"}
 
+# A note for `DivergenceError`, since the obvious next step, a resume with a lower rate, would diverge again.
+LOWER_RATE_ADVICE = (
+    "A resume keeps the checkpoint's learning rate. For a lower one, begin a run in another root, from the weights "
+    'that waypost.load(root, into={"model": model}) gives.'
+)
+
 
 class Preempted(BaseException):
     """Leaves a framework's loop after a preemption, without the hooks that would end the epoch or the training."""

@@ -16,7 +16,8 @@ from waypost.data.replay import RngSnapshot
 from waypost.errors import MismatchError, NotFoundError, WaypostError, some_of
 from waypost.integrations.accelerate_hooks import has_load_hooks, is_sharded, run_load_hooks
 from waypost.integrations.common import batch_size_of
-from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of
+from waypost.integrations.prepared_position import base_loader_of
+from waypost.integrations.resumable_loader import ResumableLoader
 from waypost.integrations.stock.choice import Found, announce
 from waypost.integrations.stock.folder import StockFolder
 from waypost.integrations.stock.loading import Wanted, check_whole, load_folder, set_generators

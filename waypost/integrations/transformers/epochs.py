@@ -12,7 +12,7 @@ from waypost.data.replay import RngSnapshot
 from waypost.integrations.accelerate import ResumableLoader
 from waypost.integrations.arguments import RunArguments
 from waypost.integrations.common import MustRollBack
-from waypost.integrations.resumable_loader import batches_in_pass
+from waypost.integrations.prepared_position import batches_in_pass
 from waypost.integrations.transformers.bad_steps import GuardedSteps
 from waypost.integrations.transformers.resizing import RunLength
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress

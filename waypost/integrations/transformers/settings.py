@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from waypost.data.loader import global_batch_of, is_stream, stream_digest
 from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments
 from waypost.integrations.fingerprint import fingerprint
-from waypost.integrations.resumable_loader import base_loader_of
+from waypost.integrations.prepared_position import base_loader_of
 
 # The `TrainingArguments` that a resume compares, grouped by the flags of their `Argument`.
 _FIXED = (

@@ -11,7 +11,7 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import some_of
 from waypost.integrations.arguments import Argument, as_arguments
-from waypost.integrations.resumable_loader import base_loader_of
+from waypost.integrations.prepared_position import base_loader_of
 from waypost.integrations.stock.choice import FOLDERS, FolderHistory
 from waypost.integrations.transformers.trl import load_trl_state, trl_state
 

@@ -16,10 +16,10 @@ from waypost.data.streams.shards import Shards
 from waypost.errors import DivergenceError, MismatchError, UsageError, WaypostError
 from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, unwrapped
 from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, split_options
-from waypost.integrations.common import Preempted
+from waypost.integrations.common import LOWER_RATE_ADVICE, Preempted
 from waypost.integrations.global_batch import is_elastic
+from waypost.integrations.prepared_position import check_world
 from waypost.integrations.pretrained import pretrained_state
-from waypost.integrations.resumable_loader import check_world
 from waypost.integrations.transformers.best import load_best
 from waypost.integrations.transformers.checks import check_arguments, check_set_up
 from waypost.integrations.transformers.epochs import EpochLoop
@@ -124,8 +124,7 @@ class Trainer(EpochLoop):
         except Preempted:
             raise SystemExit(os.EX_TEMPFAIL) from None
         except WaypostError as error:
-            if not isinstance(error, DivergenceError):
-                error.add_note(_WHERE_OPTIONS_GO)
+            error.add_note(LOWER_RATE_ADVICE if isinstance(error, DivergenceError) else _WHERE_OPTIONS_GO)
             raise
 
     def push_to_hub(self, *others: Any, **keywords: Any) -> Any:
