@@ -1,4 +1,4 @@
-"""Measure the guard against bad steps: what it catches, its false alarms, and what it costs a plain loop.
+"""Measure the guard against bad steps: what it catches, its false alarms, and what it costs a loop or a trainer.
 
 `scripts/benchmark elastic --parts guarded` has its cost in an elastic job.
 """
@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import waypost
 from scripts.benchmarks.elastic_training import Large
-from scripts.benchmarks.measure import judge, show, timed
+from scripts.benchmarks.measure import in_fresh_process, judge, show, timed
 from scripts.soaks.guard import programs, trials
 from tests.ranks import run_ranks
 
 SEED, FAULTS, HEALTHY_STEPS, DIVERGING_STEPS, TIMED_STEPS = 0, 100, 10_000, 600, 384
+# Enough for one of the copies that the guard makes every 128 steps.
+ADAPTER_STEPS = 136
 _ALL_MODES = ("plain", *trials.MODES)
 
 
@@ -85,7 +87,17 @@ def _train(rank: int, root: Path, is_guarded: bool) -> Iterator[None]:
             task.optimizer.zero_grad()
 
 
-PARTS = {part.__name__: part for part in (faults, poison, divergence, healthy, overhead)}
+def adapters(folder: Path) -> None:
+    """The same Llama in one process, under the Trainer and Lightning. Runs with and without the guard take turns."""
+    from scripts.benchmarks.guard_adapters import TRAININGS, mean_step_times
+
+    for name in TRAININGS:
+        without, guarded = in_fresh_process(mean_step_times, name, folder, ADAPTER_STEPS)
+        show(f"{name}: a step with guard=False", without, "s")
+        judge(f"{name}: added by the guard", 100 * (guarded / without - 1), "%", 2)
+
+
+PARTS = {part.__name__: part for part in (faults, poison, divergence, healthy, overhead, adapters)}
 
 
 def main(arguments: list[str]) -> None:
