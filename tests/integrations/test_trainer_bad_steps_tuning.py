@@ -57,3 +57,11 @@ def test_grpo_trains_on_the_rollouts_of_each_steps_own_prompts(base, tmp_path, a
     group = range(4, 8) if accumulation == 1 else [6, 7]
     assert ours[6] | ours[7] <= set().union(*(stock[step] for step in group))
     assert accumulation == 1 or ours[6] == stock[6]
+
+
+def test_the_rising_loss_of_a_healthy_policy_is_no_divergence(base, tmp_path):  # noqa: F811
+    # With this type the loss is only the KL term, which begins at 0.
+    options = {"loss_type": "grpo", "beta": 0.04, "num_generations": 2, "max_completion_length": 3, "max_steps": 40}
+    options |= {"learning_rate": 1e-3, "warmup_steps": 100, "eval_strategy": "no", "save_steps": 100}
+    with_trl.build(base, tmp_path, "GRPO", **options).train()
+    assert events_of(tmp_path) == []

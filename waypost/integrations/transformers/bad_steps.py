@@ -18,7 +18,7 @@ from waypost.checkpoint.state.sources import DataSource
 from waypost.checkpoint.torch_compat import deepspeed
 from waypost.integrations.common import MustRollBack
 from waypost.integrations.transformers.state import TrainerProgress
-from waypost.integrations.transformers.trl import pass_over
+from waypost.integrations.transformers.trl import has_rollouts, pass_over
 from waypost.recovery.divergence import left_out_at
 from waypost.recovery.guard import Guard
 from waypost.runtime.patching import replaced
@@ -36,6 +36,8 @@ class GuardedSteps:
         self._trainer, self._progress = trainer, progress
         self.guard = StepGuard(engine, options, {"data": _ReadThrough(data)})
         stack.callback(self.guard.close)
+        # A policy's loss is no measure of progress: it begins at 0, and rises with the distance from the reference.
+        self.guard.only_finite = has_rollouts(trainer)
         self._losses: list[torch.Tensor] = []
         self._running_loss: torch.Tensor | None = None  # as it was before the step
         # Whether the step under way has reached its update, and whether that is dropped.

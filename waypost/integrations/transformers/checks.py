@@ -10,7 +10,7 @@ from waypost.errors import UsageError
 from waypost.integrations.accelerate import check_supported
 from waypost.integrations.common import check_release
 from waypost.integrations.transformers.hub import pushes_checkpoints
-from waypost.integrations.transformers.trl import check_trl, trl_classes
+from waypost.integrations.transformers.trl import check_trl, has_rollouts, trl_classes
 from waypost.recovery.guard import Guard
 from waypost.universal_format.storage import local_path
 
@@ -53,6 +53,8 @@ def check_set_up(trainer: Any, trial: Any, guard: Guard | None) -> None:
         )
     if guard is not None and guard.skip_spikes and trainer.is_deepspeed_enabled:
         raise UsageError("skip_spikes cannot work under DeepSpeed, which has applied a step before its norm is known")
+    if guard is not None and guard.skip_spikes and has_rollouts(trainer):
+        raise UsageError("skip_spikes cannot work with rollouts, since a policy's loss has no level to judge a step by")
     if is_sagemaker_mp_enabled():
         raise UsageError("SageMaker's model parallelism is not supported")
     split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)

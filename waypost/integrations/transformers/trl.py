@@ -23,6 +23,11 @@ def trl_classes(trainer: Any) -> list[type]:
     return [kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
 
 
+def has_rollouts(trainer: Any) -> bool:
+    """Whether it trains on what its model generates, as GRPO and RLOO do."""
+    return bool(trl_classes(trainer)) and hasattr(trainer, "_buffered_inputs")
+
+
 def check_trl(trainer: Any) -> None:
     for kind in trl_classes(trainer):
         is_unknown = kind.__module__.startswith("trl.experimental.") and kind.__name__ not in _KNOWN_EXPERIMENTAL
@@ -58,7 +63,7 @@ def trl_state(trainer: Any) -> dict[str, Any] | None:
         values["_logs"] = {name: column for name, column in trainer._logs.items() if name != "images"}
     # TRL tells training's metrics from an evaluation's by the model's mode.
     state = {"values": json.dumps(values, default=_as_json), "training": trainer.model.training}
-    if hasattr(trainer, "_buffered_inputs"):
+    if has_rollouts(trainer):
         layout = _layout(trainer)
         is_used_up = trainer._step % layout[-1] == 0
         state |= {"step": trainer._step, "layout": layout}
@@ -74,7 +79,7 @@ def load_trl_state(trainer: Any, state: dict[str, Any] | None, *, keeps_position
         if hasattr(trainer, name):
             setattr(trainer, name, _refilled(getattr(trainer, name), saved))
     trainer.model.train(state["training"])
-    if "step" not in state or not hasattr(trainer, "_buffered_inputs"):
+    if "step" not in state or not has_rollouts(trainer):
         return
     if keeps_position and state["layout"] == _layout(trainer):
         # With None for a buffer, TRL would work the step out anew, wrongly if an epoch has ended in a short step.
@@ -87,7 +92,7 @@ def load_trl_state(trainer: Any, state: dict[str, Any] | None, *, keeps_position
 
 def pass_over(trainer: Any, inputs: Any) -> None:
     """Count a batch that is left out, so that the rollouts stay in line with their prompts."""
-    if not (trl_classes(trainer) and hasattr(trainer, "_buffered_inputs")):
+    if not has_rollouts(trainer):
         return
     per_generation = _layout(trainer)[-1]
     if trainer.args.gradient_accumulation_steps % per_generation:
