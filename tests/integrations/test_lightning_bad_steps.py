@@ -22,6 +22,7 @@ from tests.integrations.sharded_engines import set_up_deepspeed, zero_config
 from tests.integrations.test_lightning_sharded import STRATEGIES, DeepSpeedOnCpu, Module, trainer_of
 from tests.ranks import run_ranks, start_ranks
 from waypost.checkpoint.engine import Engine
+from waypost.checkpoint.guarding import verdict
 from waypost.integrations.lightning import WaypostCheckpoint
 from waypost.universal_format.run_listing import locate, read_run
 from waypost.universal_format.storage import open_storage
@@ -259,6 +260,22 @@ def test_an_overflow_is_left_to_the_scaler(tmp_path, model):
     assert ours.scale == reference.scale < 2**20
     assert (outcome(ours), events(tmp_path)) == (outcome(reference), [])
     assert fit(WaypostCheckpoint(tmp_path / "bad"), model=partial(model, [2]), **mixed()).scale == 256
+
+
+class Clipped(Normed):
+    """Lightning itself clips, which gives the guard the norm. Step 2 has a finite loss and no finite gradients."""
+
+    configure_gradient_clipping = L.LightningModule.configure_gradient_clipping
+
+    def on_after_backward(self):
+        if self.global_step == 2:
+            self.net[0].bias.grad[0] = math.inf
+
+
+def test_the_norm_of_lightnings_clipping_is_not_measured_twice(tmp_path, monkeypatch):
+    monkeypatch.delattr(verdict, "squared_norm")
+    ours, reference = compared(tmp_path, Clipped, poisoned=STREAK, options=lambda: {"gradient_clip_val": 0.1})
+    assert (ours, events(tmp_path)[0]) == (reference, ("skip", 2))
 
 
 class Spiking(Normed):

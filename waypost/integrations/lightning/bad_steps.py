@@ -1,7 +1,9 @@
 """The guard against bad steps, inside Lightning's loops: a verdict before each update, and the steps left out."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +14,15 @@ from waypost.checkpoint.torch_compat import deepspeed
 from waypost.data.loader import DataLoader
 from waypost.data.replay import RngSnapshot
 from waypost.integrations.common import MustRollBack
-from waypost.integrations.lightning.packages import has_strategy, wrap
+from waypost.integrations.lightning.packages import has_strategy, imported, overrides, wrap
 from waypost.integrations.lightning.state import FitState
 from waypost.integrations.lightning.strategies import carries_gradients, steps_taken
 from waypost.integrations.lightning.untrained import pass_over_batch
 from waypost.recovery.guard import Guard
 from waypost.runtime.patching import replaced
+
+# A step never ends if the program goes around Lightning's optimizer. The norm covers any earlier batch's NaN.
+_MAX_LOSSES = 1024
 
 
 class _Vetoed(BaseException):
@@ -27,7 +32,7 @@ class _Vetoed(BaseException):
 class GuardedSteps:
     """Judges each optimizer step of a fit, and raises `MustRollBack` when the run cannot go on.
 
-    The verdict comes after `on_before_optimizer_step`, which may mend the gradients, and before they are clipped.
+    The verdict comes after `on_before_optimizer_step`, which may mend the gradients, and takes their unclipped norm.
     A step that is skipped or left out still counts in `global_step`.
     """
 
@@ -38,13 +43,14 @@ class GuardedSteps:
         self.guard.scalers = [*filter(None, [getattr(trainer.precision_plugin, "scaler", None)])]
         self._is_manual = not trainer.lightning_module.automatic_optimization
         self._is_deepspeed = has_strategy(trainer, "DeepSpeedStrategy")
+        self._clips_by_norm = _clips_by_norm(trainer)
         self._held_schedulers = ExitStack()
         self.reset()
 
     def reset(self) -> None:
         # The step under way, and its losses so far.
         self._step: int | None = None
-        self._losses: list[torch.Tensor] = []
+        self._losses: deque[torch.Tensor] = deque(maxlen=_MAX_LOSSES)
         self._has_verdict = self._is_due = self._is_off = self._checks_state = False
         # Whether the last verdict in this batch has dropped an update, and the reading that it was based on.
         self._is_dropped, self._reading = False, self.guard.verdict.reading
@@ -150,14 +156,24 @@ class GuardedSteps:
 
     def _judge(self, clip: Callable[..., None], model: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
         # L-BFGS comes here with each trial point, of which only the first is the weights that the step began with.
+        norms: list[torch.Tensor] = []
         if self._step is not None and not (self._has_verdict or self._is_off):
             self._has_verdict = True
-            self._is_dropped = not self._may_update(self._step, optimizer)
+            if self._clips_by_norm and self._losses:
+                # Clipping first saves a pass over the gradients, since it measures the norm anyway.
+                with replaced(self._trainer.precision_plugin, "clip_grad_by_norm", partial(self._clip, norms)):
+                    clip(model, optimizer, *arguments, **keywords)
+            self._is_dropped = not self._may_update(self._step, optimizer, *norms)
             if self._is_dropped:
                 raise _Vetoed
-        clip(model, optimizer, *arguments, **keywords)
+        if not norms:
+            clip(model, optimizer, *arguments, **keywords)
 
-    def _may_update(self, step: int, optimizer: Any) -> bool:
+    def _clip(self, norms: list[torch.Tensor], optimizer: Any, limit: float) -> None:
+        """Clip as Lightning does, which throws the norm away."""
+        norms.append(torch.nn.utils.clip_grad_norm_(self._trainer.precision_plugin.main_params(optimizer), limit))
+
+    def _may_update(self, step: int, optimizer: Any, norm: torch.Tensor | None = None) -> bool:
         guard, untrained = self.guard, self._state.untrained
         if self._is_due or guard.is_left_out(step):
             return False
@@ -171,7 +187,8 @@ class GuardedSteps:
         untrained.has_several_losses |= not is_first and bool(self._losses)
         guard.only_finite = untrained.has_several_losses or not is_first
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        is_good, self._reading = guard.check(loss=self._loss(), parameters=parameters), guard.verdict.reading
+        is_good = guard.check(loss=self._loss(), grad_norm=norm, parameters=parameters)
+        self._reading = guard.verdict.reading
         if is_good and not is_first and not untrained.has_several_losses:
             guard.cancel_step()  # the first optimizer's step stands for the batch
         return is_good
@@ -179,7 +196,7 @@ class GuardedSteps:
     def _loss(self) -> list[torch.Tensor]:
         """The batches' losses, as they were before Lightning divided them by the accumulation."""
         factor = self._trainer.accumulate_grad_batches
-        return self._losses if factor == 1 else [loss * factor for loss in self._losses]
+        return [*self._losses] if factor == 1 else [loss * factor for loss in self._losses]
 
     def _end_step(self) -> None:
         assert self._step is not None
@@ -189,7 +206,7 @@ class GuardedSteps:
             self._undo()
             if self.guard.is_left_out(self._step):
                 self._rng.restore()
-        self._losses = []
+        self._losses.clear()
         if not self._is_due:
             # DeepSpeed may apply this step's gradients only with the next one's.
             checks_state = self._checks_state and not carries_gradients(self._trainer)
@@ -213,6 +230,18 @@ class GuardedSteps:
     def _undo(self) -> None:
         self.guard.verdict.veto()
         self.guard.verdict.undo()
+
+
+def _clips_by_norm(trainer: Any) -> bool:
+    """Whether Lightning's own code clips the gradients by their norm. The program's hooks must get no bad ones."""
+    plugin, stock = trainer.precision_plugin, imported(trainer, "plugins").Precision
+    return (
+        (trainer.gradient_clip_val or 0) > 0
+        and trainer.gradient_clip_algorithm in (None, "norm")
+        and type(plugin).clip_grad_by_norm is stock.clip_grad_by_norm
+        and not overrides(plugin, "clip_gradients")
+        and not overrides(trainer.lightning_module, "configure_gradient_clipping", "clip_gradients")
+    )
 
 
 class _Batches:

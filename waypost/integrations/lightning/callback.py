@@ -12,9 +12,9 @@ from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.options import count
 from waypost.checkpoint.reports import RestoreReport, Stats
 from waypost.data.replay import RngSnapshot
-from waypost.errors import UsageError
+from waypost.errors import DivergenceError, UsageError
 from waypost.integrations.arguments import RunArguments, split_options
-from waypost.integrations.common import check_release
+from waypost.integrations.common import LOWER_RATE_ADVICE, check_release
 from waypost.integrations.global_batch import GLOBAL_BATCH
 from waypost.integrations.lightning.ckpt_files import ckpt_paths, newest_ckpt
 from waypost.integrations.lightning.packages import has_strategy, package_of, packages_in_use, wrap
@@ -187,6 +187,9 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
                 source = stock if stock.is_loaded else None
                 runner = FitRunner(trainer, checkpointer, state, arguments, self._cadence, rng, source, self._guard)
                 finished = runner.run(run)
+            except DivergenceError as error:
+                error.add_note(LOWER_RATE_ADVICE)
+                raise
             finally:
                 self._checkpointer = None
                 stock.excuses.close()
