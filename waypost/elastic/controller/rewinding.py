@@ -17,14 +17,11 @@ from collections.abc import Callable
 from waypost.elastic.controller.copies import CopyTracker
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.rollback import Rollbacks
-from waypost.elastic.controller.saving import MAX_TRIES, OUTAGE_SECONDS
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.rollbacks import Copied, ListRoot, NotFinite, Origin, Report, RootListing, Survey
 from waypost.errors import some_of
 from waypost.recovery.divergence import NON_FINITE_STATE, GuardRollback
-
-_RETRY_SECONDS = 2.0
 
 
 class Rewinder:
@@ -36,7 +33,6 @@ class Rewinder:
         self._surveyed: set[Worker] = set()
         self._not_finite: dict[Worker, NotFinite] = {}
         self._stored: list[int] | None = None
-        self._root_failures, self._failing_since, self._retry_from = 0, 0.0, 0.0
         self._is_unexplained = False  # the last save was not finite, though no worker found anything
 
     def on_report(self, worker: Worker, report: Report) -> None:
@@ -105,7 +101,7 @@ class Rewinder:
                 self._reset()
                 return False
         first = min(filter(state.is_holder, ready), key=lambda w: (bool(w.evict_reason), w.number))
-        if state.now < self._retry_from:
+        if state.now < rollbacks.retry_from:
             pass
         elif self._stored is None and state.policy.saves:
             self._order([first], ListRoot())
@@ -162,15 +158,10 @@ class Rewinder:
 
     def _on_listed(self, order: ListRoot, listing: RootListing) -> None:
         state = self._state
+        self._rollbacks.note_listing(listing.error)
         if listing.error:
-            self._failing_since = self._failing_since if self._root_failures else state.now
-            self._root_failures, self._retry_from = self._root_failures + 1, state.now + _RETRY_SECONDS
-            if self._root_failures >= MAX_TRIES and state.now - self._failing_since >= OUTAGE_SECONDS:
-                state.end(
-                    error=f"the job must roll back from step {state.step}, but cannot use its root: {listing.error}"
-                )
             return
-        self._stored, self._root_failures = listing.steps, 0
+        self._stored = listing.steps
         if order.plan is not None:
             self._rollbacks.is_recorded, state.durable = True, max(listing.steps, default=0) or None
 

@@ -6,13 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from waypost.elastic.controller.guard import StepGuard
-from waypost.elastic.controller.saving import SaveTracker
+from waypost.elastic.controller.saving import MAX_TRIES, OUTAGE_SECONDS, SaveTracker
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.rollbacks import after_restore, next_step
 from waypost.errors import DivergenceError
 from waypost.recovery import divergence
 from waypost.recovery.divergence import NON_FINITE_STATE, GuardRollback, Trouble
 from waypost.recovery.guard import ROLLBACK, GuardState, noted
+
+_RETRY_SECONDS = 2.0
 
 
 class Rollbacks:
@@ -28,6 +30,8 @@ class Rollbacks:
         self._checks_until = 0  # the state is checked after each step up to this one, to find where it turned to NaN
         self._last_good: tuple[int, str] | None = None  # the step at which the job gives up, and its error
         self._sent_totals: dict[str, int] = {}
+        # The listings of the root that have failed in a row, when the first did, and when to order the next.
+        self._root_failures, self._failing_since, self.retry_from = 0, 0.0, 0.0
 
     @property
     def is_on(self) -> bool:
@@ -76,6 +80,15 @@ class Rollbacks:
         """No replica of `step` is finite."""
         self._is_sudden = is_sudden or step <= self._checks_until or (self.is_due and self._is_sudden)
         self._trouble = divergence.find_trouble(self.history, self._state.step, step)
+
+    def note_listing(self, error: str) -> None:
+        """A worker has answered a `ListRoot`. A root that keeps failing ends the job."""
+        state = self._state
+        self._failing_since = self._failing_since if self._root_failures else state.now
+        self._root_failures = self._root_failures + 1 if error else 0
+        self.retry_from = state.now + _RETRY_SECONDS if error else 0.0
+        if self._root_failures >= MAX_TRIES and state.now - self._failing_since >= OUTAGE_SECONDS:
+            state.end(error=f"the job must roll back from step {state.step}, but cannot use its root: {error}")
 
     def decide(self, held: Collection[int]) -> GuardRollback | None:
         """Choose among the steps of the finite states that are `held`. None if the job has given up instead."""

@@ -7,13 +7,10 @@ and the root's steps, and is recorded in the root. From there on it is a `Rollba
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.rollback import Rollbacks
-from waypost.elastic.controller.saving import MAX_TRIES, OUTAGE_SECONDS
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol.rollbacks import ListRoot, NotFinite, RootListing
 from waypost.errors import some_of
 from waypost.recovery.divergence import NON_FINITE_STATE
-
-_RETRY_SECONDS = 2.0
 
 
 class StageRewinder:
@@ -22,7 +19,6 @@ class StageRewinder:
         self._history, self._rollbacks = history, rollbacks
         self._asked: dict[Worker, ListRoot] = {}
         self._stored: list[int] | None = None  # the root's steps, once it has been listed for this rollback
-        self._root_failures, self._failing_since, self._retry_from = 0, 0.0, 0.0
         self._is_sudden = False  # the state was known to be finite a step ago
         self._healed: set[Worker] = set()  # those that have been named since the last generation
 
@@ -73,7 +69,7 @@ class StageRewinder:
         state, rollbacks = self._state, self._rollbacks
         if not rollbacks.is_due or rollbacks.is_recorded:
             return True
-        if not ready or state.now < self._retry_from:
+        if not ready or state.now < rollbacks.retry_from:
             return False
         if self._stored is None and state.policy.saves:
             self._order(ready, ListRoot())
@@ -97,15 +93,10 @@ class StageRewinder:
 
     def _on_listed(self, order: ListRoot, listing: RootListing) -> None:
         state = self._state
+        self._rollbacks.note_listing(listing.error)
         if listing.error:
-            self._failing_since = self._failing_since if self._root_failures else state.now
-            self._root_failures, self._retry_from = self._root_failures + 1, state.now + _RETRY_SECONDS
-            if self._root_failures >= MAX_TRIES and state.now - self._failing_since >= OUTAGE_SECONDS:
-                state.end(
-                    error=f"the job must roll back from step {state.step}, but cannot use its root: {listing.error}"
-                )
             return
-        self._stored, self._root_failures = listing.steps, 0
+        self._stored = listing.steps
         if order.plan is not None:
             self._rollbacks.is_recorded, state.durable = True, max(listing.steps, default=None)
             self._history.abandon_after(order.plan.to)
