@@ -6,8 +6,10 @@ import signal
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import waypost
+from tests.elastic.replicas.model import whole
 from tests.elastic.test_loaded_batches import streamed
 from tests.elastic.training import assert_identical, build, data, events_of, is_first, logged
 from waypost import elastic
@@ -163,11 +165,45 @@ def test_a_program_with_randomness_of_its_own_gets_no_worker_named(forked, tmp_p
     assert not named(result) and len(events_of(result, "formed")) == 1
 
 
-def test_a_program_that_fails_on_one_rank_does_not_have_workers_replaced_for_ever(forked):
-    train = trainer(lambda job, step, _: NAN if (step.number, job.rank) == (3, 1) else 1)
-    result = elastic.run(train, workers=2, deterministic=True)
-    assert_identical(result.value, undisturbed(left_out={3}))
-    assert len(events_of(result, "worker retired")) == 2 and steps_of(result, "step skipped") == [3]
+@pytest.mark.parametrize(("workers", "rank"), [(2, 0), (3, 1)])
+def test_a_program_that_fails_on_one_rank_loses_no_batch_and_has_few_workers_replaced(expected, workers, rank):
+    train = trainer(lambda job, step, _: NAN if step.number >= 3 and job.rank == rank else 1)
+    result = elastic.run(train, workers=workers, deterministic=True)
+    assert_identical(result.value, expected)
+    assert len(events_of(result, "worker retired")) == 2 and steps_of(result, "replacing has not helped") == [3]
+
+
+def test_a_large_fault_in_the_first_step_is_named(expected, tmp_path):
+    result = elastic.run(trainer(once(tmp_path, (1, 0), by=1e9)), workers=2, deterministic=True)
+    assert_identical(result.value, expected)
+    assert named(result) == [(0, 1, 1)]
+
+
+@pytest.mark.parametrize("options", [{"workers": 3}, {"workers": 4, "replica_size": 2}])
+def test_the_nan_loss_of_a_masked_microbatch_is_no_bad_step_but_any_other_is(forked, options):
+    def train(job):
+        torch.manual_seed(0)
+        model, inputs, labels = nn.Linear(4, 3), torch.randn(72, 4), torch.randint(3, (72,))
+        labels[12:16] = labels[32:36] = labels[48:60] = -100
+        if "replica_size" in options:
+            fully_shard(model, mesh=job.mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        job.track(model=model, optimizer=optimizer)
+        for step in job.steps(6, samples=72, global_batch=12, microbatch=4, shuffle=False):
+            with step:
+                for indices in step.microbatches():
+                    loss = nn.functional.cross_entropy(model(inputs[indices]), labels[indices])
+                    loss.backward()
+                    step.record(loss=loss + (NAN if step.number == 5 else 0))
+                step.commit()
+                if step.number < 5:
+                    optimizer.step()
+        return {name: whole(tensor).numpy() for name, tensor in model.state_dict().items()}
+
+    result = elastic.run(train, **options)
+    assert_identical(result.value, elastic.run(train, guard=False, **options).value)
+    assert steps_of(result, "step skipped") == [5] and {*steps_of(result, "step vetoed")} == {1, 5}
+    assert not named(result)
 
 
 @pytest.mark.parametrize("value", [NAN, 1e9])

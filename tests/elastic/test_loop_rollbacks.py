@@ -110,15 +110,37 @@ def test_a_diverged_loss_goes_back_to_a_checkpoint_that_keep_would_have_deleted(
     assert steps_in(tmp_path / "root") == [60]
 
 
-def test_a_job_that_no_rollback_cures_stops_with_its_last_good_step_saved(forked, tmp_path):
+@pytest.mark.parametrize(("total", "error"), [(99, "even after 3 rollback"), (14, "no step since then has been good")])
+def test_a_job_that_no_rollback_cures_saves_its_last_good_step_and_once_mended_has_all_steps(
+    forked, tmp_path, total, error
+):
     root = tmp_path / "root"
-    options = {"checkpoint": root, "save_every": 1000, "guard": waypost.Guard(max_rollbacks=1)}
-    with pytest.raises(waypost.JobError, match=r"diverged at step 11: .*after 1 rollback.*step 11 is saved"):
-        elastic.run(trainer(99, poisoned(range(6, 99))), **options)
+    options = {"checkpoint": root, "save_every": 4}
+    with pytest.raises(waypost.JobError, match=rf"diverged at step .*{error}.*step 6 is saved"):
+        elastic.run(trainer(total, poisoned(range(6, 99))), **options)
     saved = {name: tensor.numpy() for name, tensor in waypost.load(root)["model"].items()}
     torch.testing.assert_close(saved, plain(range(6)), atol=2e-5, rtol=0)
-    assert history_in(root).place.rollbacks == 1
-    assert_left_out(elastic.run(trainer(14), **options), 14, range(6, 11))
+    assert history_in(root).place is None
+    assert_left_out(elastic.run(trainer(14), **options), 14, ())
+
+
+@pytest.mark.parametrize("total", [3, 5])
+def test_a_short_run_without_a_good_step_is_no_success(forked, tmp_path, total):
+    with pytest.raises(waypost.JobError, match="no step has been good"):
+        elastic.run(trainer(total, poisoned(range(total))), checkpoint=tmp_path / "root", save_every=2)
+    assert_left_out(elastic.run(trainer(total), checkpoint=tmp_path / "root"), total, ())
+
+
+def test_the_shards_on_one_node_share_the_room_for_copies(forked):
+    def train(job):
+        from waypost.elastic.data_parallel import copies
+
+        limits = []
+        copies.headroom, copies.copy_of = lambda: (2400, ""), lambda _, __, limit: limits.append(limit)
+        trainer(1, shard=fully_shard)(job)
+        return limits
+
+    assert {*elastic.run(train, workers=2, replica_size=2).value} == {2400 // 12 // 2}
 
 
 def test_with_no_room_for_a_copy_and_no_root_the_job_stops(forked):

@@ -14,10 +14,13 @@ from waypost.recovery.guard import NON_FINITE, Guard, Reading, is_skipped
 
 # What becomes of a step. `RETRY` moves its parts to other workers, and `RETRY_AS_USUAL` gives them to their usual ones.
 COMMIT, SKIP, RETRY, RETRY_AS_USUAL, REPLACE = "commit", "skip", "retry", "retry as usual", "replace"
+RETRY_WITHOUT = "retry without"  # those that are wrong get no part, since replacing them has not helped
 # Causes beside those of `guard.judge`: the workers' copies of the summed gradients differ; and a GradScaler's overflow
 # has come from the same few workers in `OVERFLOWS` steps in a row. A faulty one would drive the scale down to nothing.
 REDUCTION, OVERFLOW = "reduction", "overflow"
 OVERFLOWS = 3
+# In a run's first step, which nothing earlier can show to be a spike: one replica's norm is this many times another's.
+OUTLIER, _OUTLYING = "outlier", 1000
 
 MAX_TRIES = 6
 REPEAT = 2  # a worker with this many faults is replaced
@@ -55,6 +58,7 @@ class Try(NamedTuple):
     is_usual: bool = True  # its sum is rounded as that of the first try
     samples: str = ""  # describes the batch, for the event of a skip
     is_conclusive: bool = True  # False while a suspect's part can still be given to another worker by moving layers
+    has_outlier: bool = False
 
 
 class Verdict(NamedTuple):
@@ -121,6 +125,11 @@ def overflowing(one: Try) -> set[Workers]:
     """Those that a GradScaler's overflow has come from, unless that is all of them."""
     is_partial = one.reading.grad_norm is None and any(result.is_finite for result in one.results)
     return non_finite_workers(one) if is_partial else set()
+
+
+def has_outlier(norms: Sequence[float]) -> bool:
+    busy = [norm for norm in norms if norm and isfinite(norm)]
+    return bool(busy) and max(busy) > _OUTLYING * median_low(busy)
 
 
 def copies_differ(one: Try) -> bool:

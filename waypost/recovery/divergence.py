@@ -77,7 +77,7 @@ def find_trouble(state: GuardState, step: int, non_finite_at: int | None = None)
         # The first high loss shows what the update before it did. The last step stays in, as the `Trial`.
         return Trouble(DIVERGED, _back(state, onset, 1), step - 1)
     if state.non_finite and state.non_finite[-1] == step - 1:
-        streak = STREAK << _rollbacks_near(state, onset)
+        streak = STREAK << rollbacks_near(state, onset)
         if len(state.non_finite) >= streak and state.non_finite[-streak] == step - streak:
             return Trouble(BAD_STEPS, onset, step)
         if len(state.non_finite) >= WINDOW // 2:
@@ -98,7 +98,7 @@ def plan_rollback(
         DivergenceError: The run has rolled back here too often, or has no state from before the trouble.
     """
     what = f"the training has diverged at step {trouble.start}: {trouble}"
-    count = _rollbacks_near(state, trouble.start)
+    count = rollbacks_near(state, trouble.start)
     undo = state.undo if count else None
     if trouble.cause != HARDER_DATA and count >= guard.max_rollbacks:
         if trouble.cause != DIVERGED or undo is None or not _is_mild(state):
@@ -171,7 +171,7 @@ def is_copy_due(state: GuardState, step: int, held: Collection[int]) -> bool:
 def _calm_until(state: GuardState, step: int) -> int:
     """The newest state that nothing speaks against, and that no false alarm could take the run back beyond."""
     calm = step if state.odd_since is None else max(state.odd_since, step - WINDOW)
-    return min(calm, state.undo.start) if state.undo and _rollbacks_near(state, calm - 1) else calm
+    return min(calm, state.undo.start) if state.undo and rollbacks_near(state, calm - 1) else calm
 
 
 def _is_mild(state: GuardState) -> bool:
@@ -180,7 +180,7 @@ def _is_mild(state: GuardState) -> bool:
     return level is not None and level.is_loss and state.last_value < (level.first + level.best) / 2
 
 
-def _rollbacks_near(state: GuardState, start: int) -> int:
+def rollbacks_near(state: GuardState, start: int) -> int:
     place = state.place
     # A run that was taken far back needs as long to meet the same trouble again.
     return place.rollbacks if place and start <= place.stop + _NEAR + place.stop - place.start else 0

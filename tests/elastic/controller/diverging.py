@@ -293,6 +293,8 @@ class Retracing:
             assert has_faults, "it has nothing to go back to"
         elif "must roll back" in end.error:
             assert self.plan.root_is_down
+        elif "no step has been good" in end.error:
+            assert world.start == 0 and not any(entry > 0 for entry in world.root.history)
         elif "has diverged" in end.error:
             assert world.trouble == HOPELESS, "it gives up on a trouble that a rollback cures"
             if self.policy.saves and not has_faults:

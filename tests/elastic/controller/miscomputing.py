@@ -48,12 +48,15 @@ class Miscomputing:
 
     def _work_on(self, number, retry):
         world, workers, size = self.world, self.group.workers, self.world.plan.policy.replica_size
-        replicas = len(workers) // size
-        place = (workers.index(self) // size + retry.shift) % replicas
+        busy = [replica for replica in range(len(workers) // size) if replica not in retry.idle]
+        if (mine := workers.index(self) // size) not in busy:
+            return range(0), 0, 0
+        replicas = len(busy)
+        place = (busy.index(mine) + retry.shift) % replicas
         share = range(-(-place * world.microbatches // replicas), -(-(place + 1) * world.microbatches // replicas))
         odd = world.odd_batches.get(number, 1) if world.microbatches - 1 in share else 1
         value = sum(1 + microbatch / 7 for microbatch in share) * odd * (1 + world.noise * self.rng.random())
-        fault = world.faults.get((self.number, number))
+        fault = world.faults.get((self.number, number)) or (workers.index(self), number) in world.bad_ranks
         if fault and share:
             if fault == "once":
                 del world.faults[self.number, number]
@@ -134,6 +137,9 @@ class Faulty:
         self.microbatches, self.noise, self.items = rng.choice([1, 2, 3, 8]), rng.choice([0, 0, 0, 0.5]), 0
         # At most four steps are bad, which is too few for a rollback.
         steps = rng.sample(range(total), min(total, rng.randint(1, 4)))
+        if {*steps} >= {*range(length := min(total, self.plan.break_before or total, self.plan.break_after or total))}:
+            steps.remove(length - 1)  # a run without a good step fails
+        self.bad_ranks = {(0, step) for step in steps if seed % 9 == 0}  # whoever has that rank is wrong in that step
         self.odd_batches = {step: rng.choice([nan, 1e4]) for step in steps if rng.random() < 0.4}
         workers = range(self.plan.policy.most + 1)
         self.faults = {

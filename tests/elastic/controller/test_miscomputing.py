@@ -12,7 +12,16 @@ def test_no_wrong_step_is_committed_and_no_sound_worker_is_named_through_any_fau
     worlds = [world_of(seed).run() for seed in range(400)]
     seen = Counter(name for world in worlds for name in (*world.referee.kinds, outcome_of(world)))
     assert min(seen[kind] for kind in ("step vetoed", "step skipped", "worker at fault")) > 50
-    assert seen["node excluded"] and seen["worker set aside"] and seen["finished"] > 300
+    assert (
+        seen["replacing has not helped"]
+        and seen["node excluded"]
+        and seen["worker set aside"]
+        and seen["finished"] > 300
+    )
+
+
+def test_a_rank_that_has_waited_for_a_frozen_partner_has_not_hung():
+    assert outcome_of(world_of(1939).run()) == "finished"
 
 
 @pytest.mark.parametrize(

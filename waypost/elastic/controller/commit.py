@@ -22,6 +22,8 @@ from waypost.recovery.blame import Try
 class StepCommitter:
     """Collects the votes on each step of a loop, and commits it. A pipeline's committer extends this one."""
 
+    _may_idle = False  # whether a step can be done with no microbatch for some replicas
+
     def __init__(self, components: Components) -> None:
         self._state, self._pool, self._saves, self._budget, _, self._stragglers, self._guard = components
         self.rollbacks = Rollbacks(self._state, self._saves, self._guard)
@@ -55,7 +57,7 @@ class StepCommitter:
         """Commit the step, skip it or have it done again, as the guard says."""
         state = self._state
         one = None if self._guard.options is None else self._try_of(generation, votes)
-        action = blame.COMMIT if one is None else self._guard.review(one)
+        action = blame.COMMIT if one is None else self._guard.review(one, self._may_idle)
         if action in (blame.COMMIT, blame.SKIP):
             generation.shifts = [0]
             self._commit_step(generation, votes, is_skipped=action == blame.SKIP)
@@ -65,6 +67,10 @@ class StepCommitter:
             # A replica whose weights have gone bad needs a heal, and not another worker.
             compare = bool(state.policy.compare_every) and generation.tries == 1 and shift != 0
             self._order_retry(generation, Retry(generation.number, state.step, generation.tries, shift, compare))
+        elif action == blame.RETRY_WITHOUT:
+            generation.shifts.append(0)
+            idle = sorted({generation.ranks[workers[0]] // state.policy.replica_size for workers in self._guard.idle})
+            self._order_retry(generation, Retry(generation.number, state.step, generation.tries, 0, idle=idle))
 
     def _order_retry(self, generation: Generation, retry: Retry) -> None:
         self._state.send(generation.members, retry)

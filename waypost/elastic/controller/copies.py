@@ -78,6 +78,8 @@ class CopyTracker:
 class LoopCommitter(StepCommitter):
     """Adds the orders about copies to the commits of a data-parallel loop."""
 
+    _may_idle = True
+
     def __init__(self, components: Components) -> None:
         super().__init__(components)
         self.copies = CopyTracker(components.state)

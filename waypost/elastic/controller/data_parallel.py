@@ -93,9 +93,10 @@ class DataParallelMode(Mode):
             return False
         if self._rewinder.advance(ready, self._order_restore):
             return True
-        if any(worker.done for worker in ready):
-            self._rollbacks.check_ending()
-        return False
+        if self._rollbacks.is_due or not any(worker.done for worker in ready):
+            return False
+        self._rollbacks.check_ending()
+        return self._rewinder.advance(ready, self._order_restore)
 
     def _form_of(self, members: list[Worker], purpose: str, **more: Any) -> None:
         copies = self._committer.copy_order(members, self._state.generations + 1) if purpose == messages.TRAIN else None

@@ -28,11 +28,15 @@ class StepGuard:
         # Those whose numbers were not finite in a generation that ended before another could do their part.
         self._unchecked: set[Workers] = set()
         self._overflows: deque[set[Workers]] = deque(maxlen=blame.OVERFLOWS)  # in the first tries of the last steps
+        # Those that are as wrong as the workers that they have replaced, and those that the present try does without.
+        self._unreplaced: set[Workers] = set()
+        self.idle: set[Workers] = set()
 
-    def review(self, one: Try) -> str:
+    def review(self, one: Try, may_idle: bool = False) -> str:
         """Judge a try on which all have voted. Returns an action of `blame` other than `REPLACE`, or `REVOKED`.
 
         After `COMMIT` and `SKIP` the step is in `history`, and the caller must send its `Commit`.
+        `may_idle` if the caller can carry out `RETRY_WITHOUT`.
         """
         options, step = self.options, self._state.step
         assert options is not None
@@ -40,19 +44,28 @@ class StepGuard:
         finding = blame.REDUCTION if blame.copies_differ(one) else guard.judge(options, self.history, one.reading)
         if self._keeps_overflowing(one):
             finding = finding or blame.OVERFLOW
+        if one.has_outlier and not self.history.norms:
+            finding = finding or blame.OUTLIER
         self._tries.append(one)
         self._findings.append(finding)
-        action, faults = blame.decide(options, self._tries, self._findings)
+        if self.idle:
+            is_skipped = finding == blame.REDUCTION or guard.is_skipped(options, finding)
+            action, faults = blame.Verdict(blame.SKIP if is_skipped else blame.COMMIT, {})
+        else:
+            action, faults = blame.decide(options, self._tries, self._findings)
         if finding and action != blame.COMMIT:
             self._log_veto(one, finding)
         if action == blame.REPLACE:
             self._replacements += 1
-            action, faults = (
-                blame.COMMIT if finding in ("", blame.OVERFLOW) else blame.SKIP,
-                faults if self._replacements <= MAX_REPLACEMENTS else {},
-            )
-        elif action == blame.COMMIT and one.reading.grad_norm is not None:
+            action = blame.COMMIT if finding in ("", blame.OVERFLOW) else blame.SKIP
+            if self._replacements > MAX_REPLACEMENTS or self._unreplaced.issuperset(faults):
+                if action == blame.SKIP and may_idle and self._do_without({*faults}, one):
+                    return blame.RETRY_WITHOUT
+                faults = {}
+        elif action == blame.COMMIT and one.reading.grad_norm is not None and not blame.non_finite_workers(one):
             faults = dict.fromkeys(self._unchecked, 1) | faults
+        if action == blame.COMMIT and len(self._tries) == 1:
+            self._unreplaced = set()
         cause = next(filter(None, self._findings), guard.NON_FINITE)
         if faults and self._blame_all(faults, cause):
             self._tries, self._findings, self._unchecked = [], [], set()
@@ -112,6 +125,18 @@ class StepGuard:
         elif self._tries and self._findings[0] == guard.NON_FINITE:
             self._unchecked |= blame.non_finite_workers(self._tries[0])
         self._step, self._generation, self._tries, self._findings = state.step, state.generations, [], []
+        self.idle = set()
+
+    def _do_without(self, wrong: set[Workers], one: Try) -> bool:
+        """Make them `idle` for one last try, if a replica and a try are left for that."""
+        if len(wrong) >= one.results[0].choices or len(self._tries) >= blame.MAX_TRIES:
+            return False
+        if wrong != self._unreplaced:
+            warning = "new workers go wrong as those before them did, so the program may fail by rank; the others "
+            workers = sorted({worker for workers in wrong for worker in workers})[:_MAX_LISTED]
+            self._state.log("replacing has not helped", warning + "do their share of bad steps", workers=workers)
+        self.idle = self._unreplaced = wrong
+        return True
 
     def _keeps_overflowing(self, one: Try) -> bool:
         workers, recent = blame.overflowing(one), self._overflows

@@ -11,7 +11,7 @@ from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.rollbacks import after_restore, next_step
 from waypost.errors import DivergenceError
 from waypost.recovery import divergence
-from waypost.recovery.divergence import NON_FINITE_STATE, GuardRollback, Trouble
+from waypost.recovery.divergence import BAD_STEPS, NON_FINITE_STATE, GuardRollback, Trouble
 from waypost.recovery.guard import ROLLBACK, GuardState, noted
 
 _RETRY_SECONDS = 2.0
@@ -29,6 +29,7 @@ class Rollbacks:
         self.recorded: GuardRollback | None = None
         self._checks_until = 0  # the state is checked after each step up to this one, to find where it turned to NaN
         self._last_good: tuple[int, str] | None = None  # the step at which the job gives up, and its error
+        self._uncured = ""  # the error of a run that has come to its end with no good step since its trouble
         self._sent_totals: dict[str, int] = {}
         # The listings of the root that have failed in a row, when the first did, and when to order the next.
         self._root_failures, self._failing_since, self.retry_from = 0, 0.0, 0.0
@@ -96,9 +97,13 @@ class Rollbacks:
         assert trouble is not None and options is not None
         before = [step for step in held if step < trouble.stop]
         self._checks_until = 0
+        if self._uncured:
+            self.plan = self._plan_ending(trouble, held, self._uncured)
+            return self.plan
         if not self._is_sudden and before and (to := max(before)) < trouble.stop - 1:
             self._checks_until = trouble.stop
-            self.plan = self._retracing(to, f"{trouble}; going back to step {to}, to find the step that caused it")
+            message = f"{trouble}; going back to step {to}, to find the step that caused it"
+            self.plan = self._retracing(to, history, message)
             return self.plan
         try:
             self.plan = divergence.plan_rollback(options, history, trouble, held)
@@ -116,7 +121,7 @@ class Rollbacks:
             state.step, state.metrics, self._saves.is_in_doubt = step, {}, True
         elif plan is not None:
             self._last_good = None
-        self.plan = self._trouble = None
+        self.plan, self._trouble, self._uncured = None, None, ""
         state.set_restored_step(step)
         if self.is_on:
             self._guard.resume(after_restore(history, self.recorded))
@@ -124,28 +129,42 @@ class Rollbacks:
             self.arrive()
 
     def check_ending(self) -> None:
-        """Call it once workers have left the loop. A run that its rollbacks have not cured is no success."""
-        try:
-            if self._last_good is not None:
-                self._state.give_up(self._last_good[1])
-            elif self.is_on:
-                divergence.check_ending(self.history, self._state.step)
-        except DivergenceError as error:
-            self._state.give_up(str(error))
+        """Call it once workers have left the loop. A run that its rollbacks have not cured is no success.
 
-    def _retracing(self, to: int, message: str) -> GuardRollback:
-        """A plan that leaves nothing out."""
+        A rollback is then due, since a restart must not find the run finished.
+        """
+        state, history = self._state, self.history
+        if self._last_good is not None:
+            state.give_up(self._last_good[1])
+        elif self.is_on and state.failure is None:
+            start = history.place.start if history.place else 0
+            try:
+                divergence.check_ending(history, state.step)
+                if history.last_applied < 0 < state.step and (history.place or len(history.non_finite) == state.step):
+                    raise DivergenceError(f"the training has diverged at step {start}: no step has been good")
+            except DivergenceError as error:
+                self._trouble, self._uncured = Trouble(BAD_STEPS, start, state.step), str(error)
+
+    def _retracing(self, to: int, history: GuardState, message: str) -> GuardRollback:
+        """A plan that leaves out no more than `history` does."""
         assert self._trouble is not None
         cause = self._trouble.cause
-        carried = noted(self.history, ROLLBACK, self._state.step, cause=cause, to=to)
-        return GuardRollback(to, cause, None, message, carried)
+        return GuardRollback(to, cause, None, message, noted(history, ROLLBACK, self._state.step, cause=cause, to=to))
 
     def _plan_ending(self, trouble: Trouble, held: Collection[int], error: str) -> GuardRollback | None:
-        """The job is to end with `error`. If it has a root, it first trains up to the trouble again, and saves that."""
-        state, to = self._state, divergence.last_good(trouble, held)
-        if to is not None and state.policy.saves:
-            self._last_good = trouble.start, f"{error}; a restart resumes from the last good step"
-            return self._retracing(to, f"{error}; going back to step {to}, to save the last good step and stop")
+        """The job is to end with `error`. If it has a root, it first trains up to the trouble again, and saves that.
+
+        The rollbacks at this place have not helped, so it takes them back: a mended run has all of its steps.
+        """
+        state, history = self._state, self.history
+        count = divergence.rollbacks_near(history, trouble.start)
+        starts = [event["left_out"][0] for event in history.events if "left_out" in event][-count:] if count else []
+        if not starts or all(step > min(starts) for step in held):
+            starts = [trouble.start]
+        if state.policy.saves and (to := max((step for step in held if step <= min(starts)), default=None)) is not None:
+            self._last_good = starts[0], f"{error}; a restart resumes from the last good step"
+            message = f"{error}; going back to step {to}, to save the last good step and stop"
+            return self._retracing(to, divergence.given_up(history, min(starts)), message)
         self._trouble = None
         state.give_up(error)
         # With nothing to go back to, a finite state is still better than none.

@@ -4,7 +4,7 @@ from math import hypot, isfinite
 
 from waypost.elastic.controller.state import Generation
 from waypost.elastic.protocol.messages import Vote
-from waypost.recovery.blame import Result, Try
+from waypost.recovery.blame import Result, Try, has_outlier
 from waypost.recovery.guard import Reading
 
 
@@ -28,11 +28,13 @@ def try_of(generation: Generation, votes: list[Vote], shards: int) -> Try | None
         for shard, one in enumerate(theirs):
             if one.unmixed_norm is not None:
                 results.append(Result((share, shard), (workers[shard],), (losses[shard], one.unmixed_norm), replicas))
-    total, weight = sum(one.loss for one in numbers), sum(one.loss_weight for one in numbers)
+    # The results have the losses as they were recorded, since only some tries look for masked microbatches.
+    total, weight = map(sum, zip(*(one.unmasked_loss or (one.loss, one.loss_weight) for one in numbers), strict=True))
     loss = total / weight if weight else None if isfinite(total) else total
     count = sum(vote.count for vote in votes if vote.count is not None) or 1
     norm = next((norm for norm in norms if not isfinite(norm)), max(norms)) / (numbers[0].divisor * count)
     is_overflow = numbers[0].may_overflow and not isfinite(norm)
     # The sum of two is the same in either order.
     is_usual = not generation.shifts[-1] or replicas < 3 or numbers[0].is_ordered
-    return Try(Reading(loss, None if is_overflow else norm), results, copies, is_usual, numbers[0].samples)
+    reading, own = Reading(loss, None if is_overflow else norm), [one.own_norm for one in numbers[::shards]]
+    return Try(reading, results, copies, is_usual, numbers[0].samples, has_outlier=has_outlier(own))

@@ -40,9 +40,10 @@ class Watchdog:
 
     def on_heard(self, worker: Worker) -> None:
         now = self._state.now
-        # A silence that was tolerated does not count toward a hang either.
+        # A silence that was tolerated does not count toward a hang either, nor toward one of those that waited for it.
         if (silence := now - worker.heard_at) > self._state.policy.heartbeat_timeout:
-            worker.progressed_at = min(worker.progressed_at + silence, now)
+            for partner in worker.partners:
+                partner.progressed_at = min(partner.progressed_at + silence, now)
         worker.heard_at = now
 
     def find_frozen(self) -> list[Diagnosis]:

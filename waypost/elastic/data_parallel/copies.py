@@ -13,8 +13,8 @@ from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.recovery.guard import GuardState
 from waypost.runtime.memory import headroom
 
-# A copy may take this share of the free memory, since the node's other workers copy at the same moment. Before the
-# first step it is less: the gradients, the optimizer's state and the staging slots have yet to be allocated.
+# A copy may take this share of the free memory, since another replica on the node may copy at the same moment. Before
+# the first step it is less: the gradients, the optimizer's state and the staging slots have yet to be allocated.
 _SHARE, _FIRST_SHARE = 1 / 4, 1 / 12
 
 
@@ -29,7 +29,7 @@ class HostCopies:
     def __init__(self, client: ControllerClient) -> None:
         self._client = client
         self._copies: dict[Version, Copy] = {}
-        self._shard = 0
+        self._shard, self._local_shards = 0, 1
         self._has_warned = False
 
     def get(self, version: Version) -> Copy | None:
@@ -38,8 +38,9 @@ class HostCopies:
     def keep_only(self, versions: Collection[Version]) -> None:
         self._copies = {version: copy for version, copy in self._copies.items() if version in versions}
 
-    def become(self, shard: int) -> None:
-        """Copies of another shard are of no use."""
+    def become(self, shard: int, local_shards: int) -> None:
+        """Copies of another shard are of no use. The replica's `local_shards` on this node share its room."""
+        self._local_shards = local_shards
         if shard != self._shard:
             self._shard, self._copies = shard, {}
 
@@ -48,7 +49,7 @@ class HostCopies:
         began, (step, _) = perf_counter(), version
         if version not in self._copies:
             free = headroom()
-            limit = None if free is None else int(free[0] * (_SHARE if step else _FIRST_SHARE))
+            limit = None if free is None else int(free[0] * (_SHARE if step else _FIRST_SHARE) / self._local_shards)
             if (kept := copy_of(state, checkpoints, limit)) is not None:
                 self._copies[version] = Copy(kept, checkpoints.history or GuardState())
             elif not self._has_warned:

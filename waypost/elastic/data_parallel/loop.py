@@ -19,7 +19,7 @@ from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
-from waypost.elastic.worker.step import StepAttempt, shares
+from waypost.elastic.worker.step import LOSS_NAMES, StepAttempt, shares
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
 from waypost.recovery.guard import GuardState
@@ -102,13 +102,17 @@ class DataParallelLoop(BaseLoop):
 
     def _new_step(self, attempt: StepAttempt) -> DataParallelStep:
         digest = digest_of(self.tracked) if self._compare else ""
-        split = shares(attempt.batches.count, self._replica.group.size, self._speeds)
+        idle = attempt.retry.idle if attempt.retry else []
+        split = shares(attempt.batches.count, self._replica.group.size - len(idle), {} if idle else self._speeds)
+        for replica in idle:
+            split.insert(replica, range(0))
         return self._step_class(attempt, self, self._replica, split, digest)
 
     def _after_commit(self, decision: messages.Commit) -> None:
         self._replica.skipped, before = None if self._is_applied else decision.step, self._bad_metrics
         self._replica.reserve.clear()
         self._bad_metrics = {name for name, value in decision.metrics.items() if not isfinite(value)}
+        self._replica.has_masked_losses |= self._replica.is_guarded and not self._bad_metrics.isdisjoint(LOSS_NAMES)
         # The check costs a pass over the weights, so it runs only when a recorded number is not finite.
         if self._bad_metrics - before or (self._bad_metrics and self.number % DIVERGENCE_EVERY == 0):
             self._check_finite()

@@ -1,7 +1,7 @@
 """A step of a data-parallel loop: handing out microbatches, reducing the gradients, and voting to commit."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from math import isfinite
 from time import perf_counter
@@ -13,6 +13,7 @@ from xxhash import xxh3_128_digest
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import device_type_of, is_mid_step
 from waypost.elastic.data_parallel import reducers
+from waypost.elastic.data_parallel.masked import ZeroGradients
 from waypost.elastic.data_parallel.reducers import GradVersion, Reducer, grad_version, has_changed
 from waypost.elastic.data_parallel.reserve import MemoryReserve, bucket_sizes
 from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, Numbers, ReduceAgain, Vote
@@ -41,6 +42,7 @@ class ReplicaState:
         # Whether buckets may be sent during backward. It outlasts a reducer, since it depends on the program.
         self._overlaps = True
         self.is_guarded = loop.client.config.policy.guard is not None
+        self.has_masked_losses = False  # a step with a NaN loss has been committed, so more are likely to come
         self._copies: dict[str, BufferCopy] = {}
         self._layout = b""  # a hash of the shapes that the reducer was made for
         self.skipped: int | None = None  # the last step that this worker committed and no optimizer applied
@@ -140,6 +142,7 @@ class DataParallelStep(Step):
         # The gradients that the parameters had when the block was entered.
         self._left_over: list[tuple[torch.Tensor, GradVersion]] = []
         self._handed_out = False
+        self._zero_gradients = ZeroGradients()
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -198,6 +201,7 @@ class DataParallelStep(Step):
         if (loop.deterministic and len(order) > 1) or self._attempt.retry:
             # A second copy beside the one for a rollback, since the step may have set a buffer since that was taken.
             self._replica.buffers("begun").take()
+        may_be_masked = self._attempt.retry is not None or self._replica.has_masked_losses
         for position, microbatch in enumerate(order):
             if position:
                 self._check_generation(is_first=False)
@@ -208,7 +212,8 @@ class DataParallelStep(Step):
             self._seed(microbatch)
             reducer.before(microbatch, last=position == len(order) - 1 and not has_short)
             self._microbatch = microbatch
-            yield batch
+            with self._zero_gradients.watching(microbatch, self._leaves()) if may_be_masked else nullcontext():
+                yield batch
             self._microbatch = None
             self._check_gradients(reducer)
             reducer.after(microbatch, short=has_short and not position)
@@ -229,6 +234,10 @@ class DataParallelStep(Step):
         self._loop.auditor.report(self.number, self._attempt.tries, results)
         with self._noting_abort():
             self._follow(client.receive(self._group.generation))
+
+    def _leaves(self) -> list[torch.Tensor]:
+        """The tensors that a backward pass gives gradients to."""
+        return self._loop.tracked.trainable
 
     def _auditing(self) -> AbstractContextManager[list[Result]]:
         return self._loop.auditor.watching(self._loop.tracked)
@@ -310,6 +319,7 @@ class DataParallelStep(Step):
             may_overflow=scale is not None and scale > LEAST_SCALE,
             is_ordered=self._loop.deterministic,
             samples=self._samples() if self._attempt.retry and not self._group.rank else "",
+            unmasked_loss=None if isfinite(loss) else self._recorded_loss(self._zero_gradients.is_zero),
         )
 
     def _undo_work(self) -> None:

@@ -115,6 +115,8 @@ class Numbers(Struct, frozen=True, array_like=True):
     is_ordered: bool = False  # the sum's bits do not depend on who had which share
     unmixed_norm: float | None = None  # under FSDP: of its gradients before its replica averaged them
     samples: str = ""  # describes the whole batch; only rank 0 sends it, and only in a step that is done again
+    # `loss` and its weight without the microbatches that have NaN for a loss and zeros for gradients.
+    unmasked_loss: tuple[float, float] | None = None
 
 
 class Vote(Message, frozen=True):
@@ -351,6 +353,7 @@ class Retry(Message, frozen=True):
     compare: bool = False  # whether the vote must carry a digest
     audit: list[int] = []  # if any, the try is another pass of an audit, over these layers; a loop has only layer 0
     regroup: bool = False  # a pipeline's workers leave the group instead, so that a suspect's layers can move
+    idle: list[int] = []  # the replicas of a loop that get no microbatch, in rising order
 
 
 class ReduceAgain(Message, frozen=True):

@@ -23,6 +23,7 @@ class ReplicaCall(InterruptibleCall):
         form = messages.Form(order.replica, order.purpose, [], [], port=order.port, position=order.position)
         super().__init__(client, signals, gpu, form)
         self.replica, self._waits_in, self.job_saves = order.replica, "", True
+        self.local_size = order.position.local_size
         self._gloo: Any = None
         # What the loop tracks, and the steps of its snapshots that are under way. Any others are the program's own.
         self.snapshot_steps: set[int | None] = set()

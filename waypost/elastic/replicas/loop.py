@@ -61,7 +61,7 @@ class ShardedLoop(DataParallelLoop):
         super().__init__(client, state, self._sharding.split(batches), total)
         # It is copied into the state only once it is known to be needed, since the job has usually gone on.
         self.kept, self.copies = kept, copies
-        copies.become(call.groups.rank)
+        copies.become(call.groups.rank, call.local_size)
         if kept is not None:
             self.number, self._has_state, self._checkpoints.history = kept.step, True, kept.writer.history
         refuse_replica_collectives(lambda: self.rank_and_size is not None and not call.over.is_set())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from waypost.elastic.data_parallel.reducers import Reducer
@@ -63,6 +64,9 @@ class ShardedStep(DataParallelStep):
 
     def _numbers(self, reducer: Reducer, count: int | float | None) -> Numbers:
         return replace(super()._numbers(reducer, count), unmixed_norm=self._unmixed.end())
+
+    def _leaves(self) -> list[torch.Tensor]:
+        return [*super()._leaves(), *self._sharding.gathered_copies()]
 
     def _auditing(self) -> AbstractContextManager[list[Result]]:
         return watching_replica(self._loop.auditor, self._loop.tracked, self._sharding)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
-from math import isfinite
+from math import isfinite, isnan
 from time import perf_counter
 from typing import Any, Self
 
@@ -219,14 +219,17 @@ class Step(ABC):
             metrics[name] = total + value * weight, weights + weight
         return metrics
 
-    def _recorded_loss(self) -> tuple[float, float]:
+    def _recorded_loss(self, is_masked: Callable[[int], bool] = lambda _: False) -> tuple[float, float]:
         """For the guard: the weighted sum of this worker's losses, and the sum of the weights."""
         names = {name for name, _, _ in self._recorded}
         chosen = next((name for name in LOSS_NAMES if name in names), None)
         losses = [(float(value), microbatch) for name, value, microbatch in self._recorded if name == chosen]
-        if pairs := [(loss, self._batches.size_of(at)) for loss, at in losses if at is not None]:
+        if inside := [(loss, at) for loss, at in losses if at is not None]:
+            pairs = [(loss, self._batches.size_of(at)) for loss, at in inside if not (isnan(loss) and is_masked(at))]
             return sum(loss * weight for loss, weight in pairs), sum(weight for _, weight in pairs)
         # One that is recorded after the microbatches may depend on their number, so it only counts if it is not finite.
+        if any(isnan(loss) for loss, _ in losses) and any(map(is_masked, range(self._batches.count))):
+            return 0, 0
         return sum(loss for loss, _ in losses if not isfinite(loss)), 0
 
     def _samples(self) -> str:
