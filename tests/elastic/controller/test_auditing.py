@@ -4,7 +4,7 @@ import pytest
 
 from tests.elastic.controller.auditing import world_of
 from tests.elastic.controller.test_simulated import outcome_of
-from waypost.elastic.controller.guard import StepGuard
+from waypost.elastic.controller.guard import StepReviewer
 from waypost.recovery import audits
 
 
@@ -16,7 +16,7 @@ def test_a_wrong_worker_is_named_within_a_round_and_no_sound_one_through_any_fau
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
-    [(audits, "CHANCE", 0.5), (audits, "MAX_PASSES", 2), (StepGuard, "_evict", lambda *_: None)],
+    [(audits, "CHANCE", 0.5), (audits, "MAX_PASSES", 2), (StepReviewer, "_evict", lambda *_: None)],
 )
 def test_the_simulator_catches_broken_audits(monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)

@@ -5,7 +5,7 @@ import pytest
 from tests.elastic.controller.diverging import world_of
 from tests.elastic.controller.test_simulated import outcome_of
 from waypost.elastic.controller import rollback
-from waypost.elastic.controller.rewinding import Rewinder
+from waypost.elastic.controller.loop_rewinder import LoopRewinder
 from waypost.elastic.controller.saving import SaveTracker
 
 
@@ -20,8 +20,8 @@ def test_a_rollback_leaves_out_the_same_steps_through_any_faults():
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (Rewinder, "suspect", lambda *_: None),
-        (Rewinder, "_call_back", lambda *_: None),
+        (LoopRewinder, "suspect", lambda *_: None),
+        (LoopRewinder, "_call_back", lambda *_: None),
         (SaveTracker, "begin_line", lambda self: self.term),
         (rollback, "after_restore", lambda history, plan: history),
     ],

@@ -4,7 +4,7 @@ import pytest
 
 from tests.elastic.controller.miscomputing import world_of
 from tests.elastic.controller.test_simulated import outcome_of
-from waypost.elastic.controller.guard import StepGuard
+from waypost.elastic.controller.guard import StepReviewer
 from waypost.recovery import blame
 
 
@@ -20,8 +20,9 @@ def test_no_wrong_step_is_committed_and_no_sound_worker_is_named_through_any_fau
     )
 
 
-def test_a_rank_that_has_waited_for_a_frozen_partner_has_not_hung():
-    assert outcome_of(world_of(1939).run()) == "finished"
+@pytest.mark.parametrize("seed", [1939, 3553], ids=["a rank waits for a frozen partner", "saves fail by lost ranks"])
+def test_a_job_does_not_give_up_for_what_a_lost_worker_has_caused(seed):
+    assert outcome_of(world_of(seed).run()) == "finished"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def test_a_rank_that_has_waited_for_a_frozen_partner_has_not_hung():
         (blame, "next_shift", lambda *_: 0),
         (blame, "_narrowest", lambda found: found),
         (blame, "_WRONG", 0.01),
-        (StepGuard, "_evict", lambda *_: None),
+        (StepReviewer, "_evict", lambda *_: None),
     ],
 )
 def test_the_simulator_catches_a_broken_guard(monkeypatch, owner, name, broken):

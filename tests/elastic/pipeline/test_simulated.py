@@ -10,7 +10,7 @@ from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.pipeline.layouts import LayoutPlanner, _Partitioner
 from waypost.elastic.controller.pipeline.mode import PipelineMode
 from waypost.elastic.controller.pipeline.origins import OriginFinder
-from waypost.elastic.controller.pipeline.rewinding import StageRewinder
+from waypost.elastic.controller.pipeline.stage_rewinder import StageRewinder
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.config import JobPolicy

@@ -10,7 +10,7 @@ from math import fsum
 from operator import itemgetter, or_
 
 from waypost.elastic.controller.mode import Components
-from waypost.elastic.controller.rollback import Rollbacks
+from waypost.elastic.controller.rollback_planner import RollbackPlanner
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.controller.tries import try_of
 from waypost.elastic.controller.watchdog import moving_average
@@ -26,7 +26,7 @@ class StepCommitter:
 
     def __init__(self, components: Components) -> None:
         self._state, self._pool, self._saves, self._budget, _, self._stragglers, self._guard = components
-        self.rollbacks = Rollbacks(self._state, self._saves, self._guard)
+        self.rollbacks = RollbackPlanner(self._state, self._saves, self._guard)
 
     def on_vote(self, worker: Worker, vote: Vote) -> None:
         state, generation = self._state, self._state.generation

@@ -4,8 +4,8 @@ from typing import Any
 
 from waypost.elastic.controller.copies import LoopCommitter
 from waypost.elastic.controller.lateness import LateWorkers
+from waypost.elastic.controller.loop_rewinder import LoopRewinder
 from waypost.elastic.controller.mode import Components, Mode
-from waypost.elastic.controller.rewinding import Rewinder
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.rollbacks import Origin, Report
@@ -16,7 +16,7 @@ class DataParallelMode(Mode):
         super().__init__(components)
         self._committer = committer or LoopCommitter(components)
         self._rollbacks, self._copies = self._committer.rollbacks, self._committer.copies
-        self._rewinder = Rewinder(components, self._rollbacks, self._copies)
+        self._rewinder = LoopRewinder(components, self._rollbacks, self._copies)
         self._late = LateWorkers(self._state, self._pool)
 
     def review_lateness(self) -> float:

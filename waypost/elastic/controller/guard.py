@@ -17,7 +17,7 @@ MAX_REPLACEMENTS = 2
 _MAX_LISTED = 32
 
 
-class StepGuard:
+class StepReviewer:
     def __init__(self, state: ControllerState, pool: WorkerPool, saves: SaveTracker) -> None:
         self._state, self._pool, self._saves = state, pool, saves
         self.options, self.history = state.policy.guard, guard.GuardState()

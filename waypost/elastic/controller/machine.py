@@ -9,7 +9,7 @@ from waypost.elastic.controller.audits import Audits
 from waypost.elastic.controller.budget import FailureBudget
 from waypost.elastic.controller.data_parallel import DataParallelMode
 from waypost.elastic.controller.gathers import Gathers
-from waypost.elastic.controller.guard import StepGuard
+from waypost.elastic.controller.guard import StepReviewer
 from waypost.elastic.controller.membership import DRAINED, Rendezvous, WorkerPool
 from waypost.elastic.controller.mode import Components, Mode, UndecidedMode
 from waypost.elastic.controller.pipeline.mode import PipelineMode
@@ -51,7 +51,7 @@ class Controller:
         self._saves, self._budget = SaveTracker(state), FailureBudget(state)
         self._pool = ReplicaPool(state, ReplicaSet(state, self._saves)) if policy.sharded else WorkerPool(state)
         self._rendezvous, self._stragglers = Rendezvous(state, self._budget), StragglerDetector(state)
-        self.guard = StepGuard(state, self._pool, self._saves)
+        self.guard = StepReviewer(state, self._pool, self._saves)
         self._components = Components(
             state, self._pool, self._saves, self._budget, self._rendezvous, self._stragglers, self.guard
         )

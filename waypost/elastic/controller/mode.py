@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from waypost.elastic.controller import watchdog
 from waypost.elastic.controller.budget import FailureBudget
-from waypost.elastic.controller.guard import StepGuard
+from waypost.elastic.controller.guard import StepReviewer
 from waypost.elastic.controller.membership import Rendezvous, WorkerPool
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
@@ -22,7 +22,7 @@ class Components(NamedTuple):
     budget: FailureBudget
     rendezvous: Rendezvous
     stragglers: StragglerDetector
-    guard: StepGuard
+    guard: StepReviewer
 
 
 class Mode:

@@ -118,6 +118,10 @@ class SaveTracker:
         if writer is self._writer:
             self.is_in_doubt |= self._asked is not None
             self._asked = self._writer = None
+            # A rank's loss may have been reported as a failed save first, and then the root is not at fault.
+            state, failed_at = self._state, self._streak_began + self._streak_seconds
+            if self._streak and state.policy.sharded and state.now - failed_at < state.policy.heartbeat_timeout:
+                self._streak, self.is_in_doubt = self._streak - 1, True
 
     def appoint(self, writer: Worker) -> None:
         """Make `writer` the one that writes, without an order to save. That fences the last one's pending saves."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import fsum, isfinite, sqrt
 from typing import Any, NamedTuple
 
-from waypost.elastic.controller.rollback import Rollbacks
+from waypost.elastic.controller.rollback_planner import RollbackPlanner
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version, is_abandoned
 from waypost.errors import some_of
@@ -71,7 +71,7 @@ class SnapshotRecord(NamedTuple):
 class LayerHistory:
     """Follows the job's layers through commits, snapshots, repairs and rollbacks, and measures what they cost."""
 
-    def __init__(self, state: ControllerState, description: ModelDescription, rollbacks: Rollbacks) -> None:
+    def __init__(self, state: ControllerState, description: ModelDescription, rollbacks: RollbackPlanner) -> None:
         self._state, self.description, self._rollbacks = state, description, rollbacks
         layers = description.layers
         self.shared = len(layers)  # the number of the extra layer that stands for what all workers share

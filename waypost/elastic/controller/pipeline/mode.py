@@ -6,7 +6,7 @@ from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.pipeline.commit import PipelineCommitter
 from waypost.elastic.controller.pipeline.history import CopyIndex
 from waypost.elastic.controller.pipeline.layouts import backup_ranks_of
-from waypost.elastic.controller.pipeline.rewinding import StageRewinder
+from waypost.elastic.controller.pipeline.stage_rewinder import StageRewinder
 from waypost.elastic.controller.pipeline.status import pipeline_status
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.saving import MAX_TRIES

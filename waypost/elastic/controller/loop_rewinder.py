@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from waypost.elastic.controller.copies import CopyTracker
 from waypost.elastic.controller.mode import Components
-from waypost.elastic.controller.rollback import Rollbacks
+from waypost.elastic.controller.rollback_planner import RollbackPlanner
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.rollbacks import Copied, ListRoot, NotFinite, Origin, Report, RootListing, Survey
@@ -24,8 +24,8 @@ from waypost.errors import some_of
 from waypost.recovery.divergence import NON_FINITE_STATE, GuardRollback
 
 
-class Rewinder:
-    def __init__(self, components: Components, rollbacks: Rollbacks, copies: CopyTracker) -> None:
+class LoopRewinder:
+    def __init__(self, components: Components, rollbacks: RollbackPlanner, copies: CopyTracker) -> None:
         self._state, self._saves, self._guard = components.state, components.saves, components.guard
         self._rollbacks, self._copies = rollbacks, copies
         self._asked: dict[Worker, messages.ToWorker] = {}

@@ -6,7 +6,7 @@ and the root's steps, and is recorded in the root. From there on it is a `Rollba
 
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
-from waypost.elastic.controller.rollback import Rollbacks
+from waypost.elastic.controller.rollback_planner import RollbackPlanner
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol.rollbacks import ListRoot, NotFinite, RootListing
 from waypost.errors import some_of
@@ -14,7 +14,7 @@ from waypost.recovery.divergence import NON_FINITE_STATE
 
 
 class StageRewinder:
-    def __init__(self, components: Components, history: LayerHistory, rollbacks: Rollbacks) -> None:
+    def __init__(self, components: Components, history: LayerHistory, rollbacks: RollbackPlanner) -> None:
         self._state, self._saves, self._guard = components.state, components.saves, components.guard
         self._history, self._rollbacks = history, rollbacks
         self._asked: dict[Worker, ListRoot] = {}

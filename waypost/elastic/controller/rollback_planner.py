@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from waypost.elastic.controller.guard import StepGuard
+from waypost.elastic.controller.guard import StepReviewer
 from waypost.elastic.controller.saving import MAX_TRIES, OUTAGE_SECONDS, SaveTracker
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.rollbacks import after_restore, next_step
@@ -17,10 +17,10 @@ from waypost.recovery.guard import ROLLBACK, GuardState, noted
 _RETRY_SECONDS = 2.0
 
 
-class Rollbacks:
+class RollbackPlanner:
     """While `is_due`, the mode must neither train nor save. It calls `decide`, records the plan, and restores."""
 
-    def __init__(self, state: ControllerState, saves: SaveTracker, guard: StepGuard) -> None:
+    def __init__(self, state: ControllerState, saves: SaveTracker, guard: StepReviewer) -> None:
         self._state, self._saves, self._guard = state, saves, guard
         self._trouble: Trouble | None = None
         self._is_sudden = False
