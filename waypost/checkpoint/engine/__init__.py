@@ -1,7 +1,7 @@
 """The one interface to saving and restoring for `Checkpointer`, `elastic`, `integrations` and the drill.
 
 Outside `checkpoint`, nothing imports `save`, `restore` or `coordination`: it takes the names below instead. `core` has
-the calls, and `session` the threads and memory behind them.
+the calls that save and restore, `base` those that open, wait and close, and `session` the threads and memory.
 """
 
 from waypost.checkpoint.engine.core import Engine, open_engines

@@ -1,19 +1,17 @@
 """The `Engine`: one state's connection to one root. A `Checkpointer` is its public face."""
 
 import json
-import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any
 
 from msgspec import structs
 
 from waypost.checkpoint import hooks
-from waypost.checkpoint.coordination.coordinator import CollectiveRounds
-from waypost.checkpoint.engine.session import Role, open_session
+from waypost.checkpoint.engine.base import EngineBase
+from waypost.checkpoint.engine.session import Role
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.options import DIRECT_ADVICE, CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
@@ -22,8 +20,6 @@ from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.save.cleanup.retention import Hold
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.state.start import first_seen, merged, options_of, start_of, was_seen
-from waypost.checkpoint.state.streams import StreamGuard
-from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
 from waypost.runtime.patching import replaced
 from waypost.universal_format.log_records import FencingToken
@@ -31,51 +27,30 @@ from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, M
 from waypost.universal_format.reader import CheckpointReader
 from waypost.universal_format.storage import Storage, Url
 
-T = TypeVar("T")
-
 # The engines of this process, in the order in which they were made.
 _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 
 
-class Engine:
-    """Saves and restores `state`. The methods that `Checkpointer` forwards are documented there.
-
-    The background threads belong to the session, which never refers to the engine. So an engine that the program drops
-    lets go of the state, and its session finishes the pending saves.
-    """
+class Engine(EngineBase):
+    """Saves and restores `state`. The methods that `Checkpointer` forwards are documented there."""
 
     def __init__(
         self, url: Url, state: Mapping[Any, Any], options: CheckpointerOptions, role: Role = Role.TRAINING
     ) -> None:
-        self.location = url
-        self.state: Mapping[Any, Any] = checked_state(state)
-        self._streams = StreamGuard(state)
-        installed, trains = replace(hooks.registry), role is Role.TRAINING
-        self._observers: list[hooks.Observer] = [installed.launcher] if installed.launcher and trains else []
+        super().__init__(url, state, options, role)
         # Whether `restore` refuses a run that is only in memory and began with other optimizer options. An adapter
         # that compares the run's arguments itself turns this off, and a launcher's program resumes on purpose.
-        self.checks_options = not self._observers
+        self.checks_options = not (hooks.registry.launcher and role is Role.TRAINING)
         self.advice = DIRECT_ADVICE
         # Called by each `restore`, between finding that a checkpoint fits and reading it.
         self.before_read: BeforeRead | None = None
         # True while the state is read for a preemption's save, so that an object in it can record that.
         self.is_saving_for_preemption = False
-        self.is_rolling_back = False
-        if installed.drill is not None:
-            options, recorder = installed.drill(url, options)
-            self._observers += [] if role is Role.ONE_SHOT else [recorder]
-        self.options = options
-        for observer in self._observers:
-            observer.opening()
-        engine = weakref.ref(self)
-        session = open_session(url, lambda: getattr(engine(), "state", {}), options, role, installed, self._observers)
-        self._session, self._saver, self.storage = session, session.saver, session.storage
-        self.url, self.rank, self.size = session.storage.url, session.coordinator.rank, session.coordinator.size
         # How the program set the state up. After `waypost.load(into=)` the state no longer shows that.
         self.start: InitialSetup | None = start_of(state)
-        if not trains or was_seen(session.root):
-            self.start = first_seen(session.root, self.start)
-        self.root_step: int | None = None
+        trains, root = role is Role.TRAINING, self._session.root
+        if not trains or was_seen(root):
+            self.start = first_seen(root, self.start)
         # The step that the state was at when it was last restored or saved. None until then.
         self.step: int | None = None
         # The optimizers' options, if the last thing done was to restore all of the state.
@@ -83,12 +58,9 @@ class Engine:
         # Whether the last thing done was to restore only a part of it.
         self.is_partly_restored = False
         self._restores = self._claims = self._peeks = 0
-        self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
         # The step of the last boundary.
         self._last_step: object = None
         _engines[id(self)] = self
-        self._on_drop = weakref.finalize(self, session.drop)
-        self._on_drop.atexit = False
         self._saver.begin(self.start, self.start.options if trains else {})
         for observer in self._observers:
             observer.opened(self)
@@ -128,10 +100,6 @@ class Engine:
         self._saver.hold = hold
 
     @property
-    def is_closed(self) -> bool:
-        return self._session.closed or os.getpid() != self._session.process
-
-    @property
     def has_restored(self) -> bool:
         return self._restores > 0
 
@@ -144,11 +112,6 @@ class Engine:
     def has_written(self) -> bool:
         """Whether it has claimed the root, or has started a save or snapshot."""
         return self._claims > 0 or self._saver.has_started
-
-    @property
-    def in_on_commit(self) -> bool:
-        """Whether the caller is this engine's `on_commit`, for which its saves are waiting."""
-        return self._saver.in_on_commit
 
     def restore(
         self,
@@ -304,55 +267,6 @@ class Engine:
     def preempt(self) -> None:
         self._session.signals.notice(0)
 
-    def fence(self, *, for_step: bool = False) -> None:
-        """`for_step` waits only as an optimizer's step does: for the copy, but not for the replicas' hashes."""
-        self._saver.fence(for_step=for_step)
-
-    def wait(self) -> None:
-        self.check_open()
-        self._saver.fence_unless_skipped()
-        self._saver.wait()
-        self._saver.outcomes.raise_any()
-
-    def drain(self) -> None:
-        """Like `wait`, but raise only what the next save would: no failure that a later commit has made harmless."""
-        self.check_open()
-        self.fence()
-        self._saver.wait()
-        self._saver.outcomes.raise_fatal()
-
-    def close(self) -> None:
-        # In a `finally` or an `except` this rank may be the only one to leave, and must not wait long for the others.
-        self._close(None, deliberate=sys.exception() is None)
-
-    def hand_over(self, *, keeps_snapshots: bool) -> None:
-        """Close without committing the last snapshot, because the run goes on under another engine."""
-        self._session.has_committed_last, self._session.ends_run = True, False
-        self._saver.drops_snapshots = not keeps_snapshots
-        self._close(None, deliberate=True)
-
-    def abort(self, error: BaseException) -> None:
-        """Close because of `error`. The other ranks are told of it, and snapshots stay in memory for the next start."""
-        self._close(error, deliberate=not isinstance(error, SystemExit))
-
-    def __enter__(self) -> Self:
-        self.check_open()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self._close(None, deliberate=True)
-        else:
-            self.abort(error)
-
-    def check_open(self) -> None:
-        if self._session.closed:
-            raise UsageError(f"the Checkpointer of {self.url} is closed")
-        if os.getpid() != self._session.process:
-            raise UsageError("a Checkpointer does not survive a fork; make one in the process that uses it")
-        if self.in_on_commit:
-            raise UsageError("on_commit cannot use its Checkpointer, which is waiting for it to return")
-
     def save_other(
         self, state: Mapping[Any, Any], step: int | None, metrics: Mapping[str, Any] | None, pin: bool
     ) -> SaveHandle:
@@ -415,21 +329,6 @@ class Engine:
         self.check_on_every_rank("matching names", lambda: check(restore.result.missing, restore.verdict.unexpected))
         return restore.apply
 
-    def check_on_every_rank(self, doing: str, check: Callable[[], None]) -> None:
-        """Collective. If `check` raises on any rank, all raise."""
-        self._adapter_rounds.run(doing, check)
-
-    def gather(self, doing: str, value: T) -> list[T]:
-        """Collective. Every rank's `value`, which must be small and made of JSON's types."""
-        values: list[T] = self._adapter_rounds.run(doing, lambda: value, list, (Any, Any))
-        return values
-
-    def decide_on_rank_zero(self, doing: str, decide: Callable[[], T]) -> T:
-        """Collective. Rank 0 runs `decide` under the storage deadline, and all ranks get its result or its error."""
-        rounds = self._adapter_rounds
-        decided: T = rounds.run(doing, lambda: None, lambda _: rounds.watch(decide), (Any, Any))
-        return decided
-
     def persist_snapshot(self) -> SaveReport | None:
         """Collective. Commit the newest whole snapshot that the nodes hold, without the program that took it.
 
@@ -442,20 +341,6 @@ class Engine:
         return CollectiveRestore(
             session.coordinator, session.storage, session.cluster, self.state, request, topic, self.advice
         )
-
-    def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
-        if self.is_closed:
-            return
-        self.check_open()
-        self._streams.close()
-        try:
-            self._session.close(error, deliberate=deliberate)
-        finally:
-            if self._session.closed:
-                # The finalizer would otherwise hold the session for as long as the engine lives.
-                self._on_drop.detach()
-                for observer in self._observers:
-                    observer.closed(self, self._saver.unsaved_step)
 
     def _save_for_preemption(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
         with replaced(self, "is_saving_for_preemption", True):
