@@ -401,10 +401,8 @@ def test_a_run_that_no_rollback_cures_stops_with_its_last_good_state_saved(tmp_p
     checkpoint = WaypostCheckpoint(tmp_path, guard=waypost.Guard(max_rollbacks=1))
     with pytest.raises(waypost.DivergenceError, match=r"after 1 rollback.*Step \d+.* is saved"):
         fit(checkpoint, model=partial(Normed, range(8, 99)), max_epochs=9)
-    # With the data mended, the run goes on.
-    assert whole(fit(checkpoint, model=Normed, max_epochs=9)) == whole(
-        fit(model=partial(Normed, left_out=range(8, 13)), max_epochs=9)
-    )
+    # With the data mended, the run goes on, and gets back the steps that were left out.
+    assert whole(fit(checkpoint, model=Normed, max_epochs=9)) == whole(fit(model=Normed, max_epochs=9))
 
 
 @pytest.mark.parametrize(("hook", "step"), [("on_train_batch_end", 3), ("on_validation_start", 12)])

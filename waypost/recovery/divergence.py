@@ -126,7 +126,7 @@ def plan_rollback(
 
 
 def last_good(trouble: Trouble, held: Collection[int]) -> int | None:
-    """The newest of the `held` states from before the trouble, which is the one to leave saved when giving up."""
+    """The newest of the `held` states from before the trouble."""
     return max((step for step in held if step <= trouble.start), default=None)
 
 
@@ -134,6 +134,13 @@ def rolled_back(restored: GuardState, plan: GuardRollback) -> GuardState:
     """The guard's state once step `plan.to` has been restored, whose own was `restored`."""
     names = "accepted", "left_out", "place", "trial", "undo", "events", "totals"
     return replace(restored, **{name: getattr(plan.carried, name) for name in names})
+
+
+def last_untouched(state: GuardState, trouble: Trouble, held: Collection[int]) -> int | None:
+    """Like `last_good`, but if possible from before the steps that rollbacks at this place have left out in vain."""
+    found = left_out_at(state, state.place.start) if state.place and rollbacks_near(state, trouble.start) else None
+    earlier = [step for step in held if found and step <= found.start]
+    return last_good(trouble, earlier or held)
 
 
 def given_up(state: GuardState, step: int) -> GuardState:

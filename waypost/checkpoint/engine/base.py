@@ -45,6 +45,7 @@ class EngineBase:
         session = open_session(url, lambda: getattr(engine(), "state", {}), options, role, installed, self._observers)
         self._session, self._saver, self.storage = session, session.saver, session.storage
         self.url, self.rank, self.size = session.storage.url, session.coordinator.rank, session.coordinator.size
+        self.root_digest = session.root
         self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
         self._on_drop = weakref.finalize(self, session.drop)
         self._on_drop.atexit = False

@@ -48,7 +48,7 @@ class Engine(EngineBase):
         self.is_saving_for_preemption = False
         # How the program set the state up. After `waypost.load(into=)` the state no longer shows that.
         self.start: InitialSetup | None = start_of(state)
-        trains, root = role is Role.TRAINING, self._session.root
+        trains, root = role is Role.TRAINING, self.root_digest
         if not trains or was_seen(root):
             self.start = first_seen(root, self.start)
         # The step that the state was at when it was last restored or saved. None until then.
@@ -362,4 +362,4 @@ class Engine(EngineBase):
 def open_engines(root: Storage | None = None) -> list[Engine]:
     """The engines that are open in this process, on this root or on any, newest first."""
     engines = [engine for engine in reversed(list(_engines.values())) if not engine.is_closed]
-    return [engine for engine in engines if root is None or engine._session.root == root_digest(root)]
+    return [engine for engine in engines if root is None or engine.root_digest == root_digest(root)]

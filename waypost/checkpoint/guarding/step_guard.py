@@ -278,7 +278,7 @@ class StepGuard:
                 return divergence.plan_rollback(self._options, self.state, reachable, held, lambda _: marks)
         except DivergenceError as refusal:
             error = refusal
-        self._give_up(error, divergence.last_good(trouble, held), restore)
+        self._give_up(error, divergence.last_untouched(self.state, trouble, held), restore)
 
     def _give_up(self, error: DivergenceError, last_good: int | None, restore: Restore) -> NoReturn:
         if last_good is None:
