@@ -77,7 +77,8 @@ def decide(guard: Guard, tries: Sequence[Try], findings: Sequence[str]) -> Verdi
     if len(tries) == 1:
         return Verdict(RETRY if findings[0] else COMMIT, {})
     wrong, has_match, is_noisy = _compare(tries)
-    counts = Counter(workers for found in wrong for workers in _narrowest(found))
+    narrowest = _narrowest(set[Workers]().union(*wrong))
+    counts = Counter(workers for found in wrong for workers in found & narrowest)
     # Chance can make any worker look wrong once or twice, but not the same one in try after try.
     least = 1 if has_match and not is_noisy else MAX_TRIES - 2
     faults = {workers: count for workers, count in counts.items() if count >= least}

@@ -41,6 +41,14 @@ def test_the_rank_that_a_bad_gradient_came_from_is_named_and_then_replaced(forke
     assert [event["worker"] for event in events_of(result, "worker retired")] == [3]
 
 
+def test_a_program_that_fails_on_one_rank_loses_no_batch_and_its_partner_is_never_named(forked):
+    result = elastic.run(
+        spoiling(fsdp, lambda job, step: job.rank == 3 and step.number in (2, 3)), workers=4, **OPTIONS
+    )
+    assert_identical(result.value, elastic.run(trainer(STEPS), workers=2, guard=False, **OPTIONS).value)
+    assert [event["rank"] for event in events_of(result, "worker at fault")] == [3, 3]
+
+
 def test_under_tensor_parallelism_the_replica_is_named(forked, tmp_path):
     train = spoiling(tp, lambda job, step: (job.rank, step.number) == (3, 2) and is_first(tmp_path, "fault"))
     result = elastic.run(train, workers=4, **OPTIONS)

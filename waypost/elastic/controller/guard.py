@@ -129,7 +129,8 @@ class StepReviewer:
 
     def _do_without(self, wrong: set[Workers], one: Try) -> bool:
         """Make them `idle` for one last try, if a replica and a try are left for that."""
-        if len(wrong) >= one.results[0].choices or len(self._tries) >= blame.MAX_TRIES:
+        replicas = {self._state.workers[workers[0]].partners[0] for workers in wrong}
+        if len(replicas) >= one.results[0].choices or len(self._tries) >= blame.MAX_TRIES:
             return False
         if wrong != self._unreplaced:
             warning = "new workers go wrong as those before them did, so the program may fail by rank; the others "
