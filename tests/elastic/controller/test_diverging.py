@@ -4,7 +4,7 @@ import pytest
 
 from tests.elastic.controller.diverging import world_of
 from tests.elastic.controller.test_simulated import outcome_of
-from waypost.elastic.controller import rollback
+from waypost.elastic.controller import rollback_planner
 from waypost.elastic.controller.loop_rewinder import LoopRewinder
 from waypost.elastic.controller.saving import SaveTracker
 
@@ -23,7 +23,7 @@ def test_a_rollback_leaves_out_the_same_steps_through_any_faults():
         (LoopRewinder, "suspect", lambda *_: None),
         (LoopRewinder, "_call_back", lambda *_: None),
         (SaveTracker, "begin_line", lambda self: self.term),
-        (rollback, "after_restore", lambda history, plan: history),
+        (rollback_planner, "after_restore", lambda history, plan: history),
     ],
 )
 def test_the_simulator_catches_a_broken_rollback(monkeypatch, owner, name, broken):
