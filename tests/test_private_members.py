@@ -8,7 +8,7 @@ from tests.test_torch_boundary import COMPAT, defined_in, dotted, is_private, so
 NAMESAKES = {
     *("_ckpt_path", "_computed", "_iterator", "_optimizers", "_results", "_schedulers"),
     *("_logs", "_push_from_checkpoint", "_step", "_total_loss_scalar"),
-    *("_distributed", "_state_dict"),
+    *("_distributed", "_initialized", "_state_dict"),
 }
 ADAPTERS = ("integrations/", "data/streams/huggingface.py")
 
