@@ -171,7 +171,7 @@ SAVE_STEPS |= {"own sampler": 6, "stream": 4}
 SET_UPS = {
     "saves by epoch": {},
     "no save before the end": {"saves": {"every_n_steps": 1000}},
-    "a save after each step": {"saves": {"every_n_steps": 1, "keep": 1}},
+    "frequent saves": {"saves": {"every_n_steps": 2, "keep": 1}},
     "snapshots": {"saves": {"every_n_steps": 1000, "snapshot_every_n_steps": 1}},
     "no memory": {"saves": {"every_n_steps": 1000, "memory": False}},
     "accumulation": {"options": lambda: {"accumulate_grad_batches": 2, "max_epochs": 6, "num_sanity_val_steps": 0}},

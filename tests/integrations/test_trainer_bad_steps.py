@@ -16,6 +16,7 @@ from tests.integrations.frameworks import allow_fsdp, whole
 from tests.integrations.test_transformers_trainer import EVALUATION, Crash, Still, Tally, Text
 from tests.integrations.tiny_models import gpt2
 from tests.ranks import run_ranks, start_ranks
+from waypost.checkpoint.checkpointer import engine_of
 from waypost.checkpoint.engine import Engine
 from waypost.integrations.transformers import Trainer
 from waypost.universal_format.run_listing import locate, read_run
@@ -227,6 +228,19 @@ def test_the_guards_own_copies_do_not_make_a_run_to_resume(tmp_path):
         assert whole(trained(tmp_path, **options).model) == plain_loop(tmp_path / "plain", (), **options)[0]
 
 
+def test_a_run_that_asks_for_no_saves_begins_anew_after_an_error(tmp_path):
+    def crash(count):
+        if count == 3:
+            engine_of(trainer.checkpointer).copy_to_memory(count).wait()  # as the guard does every 128 steps
+            raise Crash
+
+    trainer = build(tmp_path, callbacks=[Watch(crash)], save_strategy="no")
+    with pytest.raises(Crash):
+        trainer.train()
+    trained(tmp_path, callbacks=[watch := Watch()], save_strategy="no", max_steps=1)
+    assert watch.steps == [0]
+
+
 def test_a_run_that_replaces_another_rolls_back_within_itself(tmp_path):
     trained(tmp_path, learning_rate=0.5, max_steps=6)
     trainer = build(tmp_path, STREAK, save_steps=100)
@@ -409,7 +423,7 @@ class Shock(TrainerCallback):
 
 
 def test_a_finite_divergence_is_rolled_back(tmp_path):
-    options = {"max_steps": 64, "save_steps": 8, "save_total_limit": 1, "data": Still}
+    options = {"max_steps": 64, "save_steps": 16, "save_total_limit": 1, "data": Still}
     trainer = trained(tmp_path, callbacks=[Shock()], **options)
     [(kind, (start, stop))] = events_of(tmp_path)
     assert kind == "rollback" and start <= 40 < stop

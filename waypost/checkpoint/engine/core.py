@@ -207,6 +207,10 @@ class Engine(EngineBase):
     def hold_nothing_in_memory(self) -> None:
         self._saver.hold_nothing_in_memory()
 
+    def drop_copies_on_error(self) -> None:
+        """For a program that asks for no checkpoints. Its next run must not find the guard's, and resume them."""
+        self._saver.keeps_memory_on_error = False
+
     def release_held(self) -> None:
         """Delete from the root what only `hold` has kept there. The close of a finished run does this too."""
         self.drain()

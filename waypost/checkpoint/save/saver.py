@@ -92,6 +92,7 @@ class Saver:
         self.alarm = self._finalizer.alarm
         # Whether another engine has put a newer state in the root, so that no snapshot need outlive this one.
         self.drops_snapshots = False
+        self.keeps_memory_on_error = True
         # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
         self._inherited: UncommittedSave | None = None
 
@@ -280,7 +281,8 @@ class Saver:
         elif self._scheduler.has_committed:
             self.unsaved_step = None
         is_needed = (unsaved is not None or self._finalizer.in_doubt) and not self.drops_snapshots
-        self._scheduler.close(keep=is_needed or (is_cut_short and self._capturer.snapshots > 0))
+        is_wanted = is_cut_short and self._capturer.snapshots > 0 and self.keeps_memory_on_error
+        self._scheduler.close(keep=is_needed or is_wanted)
         self._unchanged.close()
 
     @property

@@ -254,6 +254,8 @@ class Trainer(EpochLoop):
             raise MismatchError(f"the run cannot go on from {report.url} without the step and history under `trainer`")
         if not report.found:
             arguments.check_may_start(checkpointer, folders.on_this_node, "Put it where all ranks reach it")
+            if self.args.save_strategy == "no" and not self._snapshot_steps:
+                engine_of(checkpointer).drop_copies_on_error()
         return report.found
 
     def _check_batch_size(self) -> None:
