@@ -436,3 +436,14 @@ def test_a_checkpointer_that_is_dropped_after_its_loop_is_freed_at_once(run_root
         assert dropped() is None
     finally:
         gc.enable()
+
+
+def test_a_short_run_with_no_good_step_is_not_saved_as_finished(tmp_path):
+    model = torch.nn.Linear(2, 1)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    for _ in range(2):
+        seen = []
+        with pytest.raises(waypost.DivergenceError, match="no step"), waypost.Checkpointer(tmp_path, state) as ckpt:
+            for step in ckpt.steps(3):
+                seen.append((step, ckpt.check(loss=float("nan"))))
+        assert seen == [(0, False), (1, False), (2, False)]

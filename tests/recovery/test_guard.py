@@ -172,6 +172,15 @@ def test_the_swings_of_a_converged_loss_are_no_divergence():
     assert run.applied == (*range(1000),) and not run.rollbacks
 
 
+def test_unrelated_troubles_close_together_cost_only_their_own_steps():
+    assert Run(damage=lambda step: nan if step in (20, 30, 40) else 0).to(100).missing(100) == [20, 30, 40]
+
+
+def test_a_run_too_short_to_roll_back_is_no_success_without_a_good_step():
+    with pytest.raises(DivergenceError, match="no step has been good"):
+        Run(lambda step: nan).to(3)
+
+
 def test_troubles_far_apart_are_different_places():
     run = Run(damage=lambda step: nan if step % 50 == 49 else 0).to(500)
     assert run.missing(500) == [*range(49, 500, 50)]

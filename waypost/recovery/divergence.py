@@ -41,7 +41,7 @@ _DESCRIPTIONS = {
 STREAK = 5
 # How many steps before the trouble are left out too, by the number of earlier rollbacks at the place.
 _BACK = (0, 1, 64, WINDOW)
-_NEAR, _MAX_RANGES = 32, 64
+_AT_ONCE, _NEAR, _MAX_RANGES = 4, 32, 64
 
 
 class Trouble(NamedTuple):
@@ -113,7 +113,9 @@ def plan_rollback(
         carried = noted(carried, ROLLBACK, trouble.stop + 1, cause=trouble.cause, to=newest)
         message = f"{trouble}; going back to step {newest}, to train on {_steps(trouble.start, trouble.stop)} after all"
         return GuardRollback(newest, trouble.cause, None, message, carried)
-    start = max(_back(state, trouble.start, _BACK[min(count, len(_BACK) - 1)]), min(held))
+    # NaN that comes only after some good steps has a cause of its own, and says nothing against the earlier ones.
+    is_new = trouble.cause != DIVERGED and state.place is not None and trouble.start > state.place.stop + _AT_ONCE
+    start = max(_back(state, trouble.start, 0 if is_new else _BACK[min(count, len(_BACK) - 1)]), min(held))
     to = max(step for step in held if step <= start)
     ranges = _merged(state.left_out, LeftOut(start, trouble.stop, marks_at(trouble.stop)))
     carried = replace(restarted(state), left_out=ranges, place=Place(start, trouble.stop, count + 1))
@@ -154,8 +156,10 @@ def left_out_at(state: GuardState, step: int) -> LeftOut | None:
 
 
 def check_ending(state: GuardState, step: int) -> None:
-    """Refuse to call a run finished at `step` if its last rollback has cured nothing."""
+    """Refuse to call a run finished at `step` if it has never trained, or its last rollback has cured nothing."""
     place = state.place
+    if state.last_applied < 0 < step and (place is not None or len(state.non_finite) == step):
+        raise DivergenceError("the training has diverged at step 0: no step has been good")
     if place is not None and state.last_applied < place.start and place.rollbacks + (step > place.stop) > 1:
         raise DivergenceError(f"the training has diverged at step {place.start}: no step since then has been good")
 

@@ -254,11 +254,8 @@ class StepGuard:
         try:
             divergence.check_ending(self.state, self._boundary)
         except DivergenceError as error:
-            assert self.state.place is not None
-            self._trouble, self._last_error = (
-                Trouble(divergence.BAD_STEPS, self.state.place.start, self._boundary),
-                error,
-            )
+            start = self.state.place.start if self.state.place else 0
+            self._trouble, self._last_error = Trouble(divergence.BAD_STEPS, start, self._boundary), error
             return True
         self.release()
         return False

@@ -140,8 +140,6 @@ class RollbackPlanner:
             start = history.place.start if history.place else 0
             try:
                 divergence.check_ending(history, state.step)
-                if history.last_applied < 0 < state.step and (history.place or len(history.non_finite) == state.step):
-                    raise DivergenceError(f"the training has diverged at step {start}: no step has been good")
             except DivergenceError as error:
                 self._trouble, self._uncured = Trouble(BAD_STEPS, start, state.step), str(error)
 
