@@ -172,6 +172,26 @@ def test_the_swings_of_a_converged_loss_are_no_divergence():
     assert run.applied == (*range(1000),) and not run.rollbacks
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda step, noise: 1e-9 * step**2 * (1 + noise / 5),
+        lambda step, noise: 1e-3 * max(step - 20, 0) ** 0.5 * (1 + noise / 5),
+        lambda step, noise: step / 200 - 1 + noise / 10,
+    ],
+    ids=["a KL penalty", "after a warm-up", "a policy gradient"],
+)
+def test_a_loss_that_is_meant_to_rise_is_left_to(loss):
+    run = Run(lambda step: 0.0, damage=lambda step: loss(step + 1, 0) - loss(step, 0))
+    run.loss = lambda step: loss(step, random.Random(step).gauss(0, 1)) - loss(step, 0) + loss(0, 0)
+    assert run.to(1000).applied == (*range(1000),) and not run.rollbacks
+
+
+def test_a_policys_sudden_divergence_is_still_rolled_back():
+    run = Run(lambda step: random.Random(step).gauss(0, 0.1), damage=lambda step: 5.0 * (step == 300)).to(500)
+    assert run.weights == 0 and run.missing(500) == [*range(300, 316)]
+
+
 def test_unrelated_troubles_close_together_cost_only_their_own_steps():
     assert Run(damage=lambda step: nan if step in (20, 30, 40) else 0).to(100).missing(100) == [20, 30, 40]
 

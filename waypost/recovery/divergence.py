@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from waypost.errors import DivergenceError
 from waypost.recovery.guard import (
+    GROSS,
     PATIENCE,
     ROLLBACK,
     WINDOW,
@@ -35,7 +36,7 @@ _DESCRIPTIONS = {
     DIVERGED: "the loss or the gradient norm has risen and stays high",
     NON_FINITE_STATE: "the weights or the optimizer's state hold NaN or infinity",
     HARDER_DATA: "the data has become harder, and the weights were sound",
-    MILD_RISE: "the loss rises here whatever the data, as after a warm restart, and most of its gain stays",
+    MILD_RISE: "the loss rises here whatever the data, as after a warm restart, and not by much",
 }
 # This many non-finite steps in a row are trouble. It doubles with each rollback at a place, to get past a bad shard.
 STREAK = 5
@@ -186,8 +187,10 @@ def _calm_until(state: GuardState, step: int) -> int:
 
 
 def _is_mild(state: GuardState) -> bool:
-    """Whether the last loss keeps more than half of what the run had gained."""
+    """Whether the last loss keeps more than half of what the run had gained, or is of a kind that rises by itself."""
     level = state.level
+    if level is not None and level.may_drift:
+        return state.last_value < GROSS * max(abs(level.best), level.noise)
     return level is not None and level.is_loss and state.last_value < (level.first + level.best) / 2
 
 

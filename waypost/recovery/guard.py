@@ -93,6 +93,11 @@ class Level(Struct, frozen=True):
     best: float
     noise: float  # the standard deviation at that time
 
+    @property
+    def may_drift(self) -> bool:
+        """Whether the loss began near or below zero and has never fallen, as in RL. Its slow rise then means nothing."""
+        return self.is_loss and max(self.first, self.first - self.best) <= 2 * self.noise
+
     def margin(self, best: float) -> float:
         """How far above `best` a value must be to count as diverged."""
         if not self.is_loss:
@@ -263,7 +268,7 @@ def _follow_level(state: GuardState, step: int, reading: Reading) -> tuple[Guard
     level, mean = state.level, sum(window[-PATIENCE:]) / len(window[-PATIENCE:])
     if level is None or level.is_loss != is_loss:
         level = Level(is_loss, mean, mean, _spread(window)[1])
-    elif mean < level.best:
+    elif mean < level.best or (level.may_drift and (state.odd_since is None or len(window) < WARM_UP)):
         level = replace(level, best=mean, noise=_spread(window[-2 * PATIENCE :])[1])
     state = replace(state, level=level, last_value=value)
     excess, trial = (value - state.usual) / level.margin(state.usual), state.trial
