@@ -95,7 +95,7 @@ class Level(Struct, frozen=True):
 
     @property
     def may_drift(self) -> bool:
-        """Whether the loss began near or below zero and has never fallen, as in RL. Its slow rise then means nothing."""
+        """Whether the loss began near or below zero and has never fallen, as in RL. It may then rise slowly."""
         return self.is_loss and max(self.first, self.first - self.best) <= 2 * self.noise
 
     def margin(self, best: float) -> float:
