@@ -18,10 +18,10 @@ from waypost.checkpoint.torch_compat.tensors import (
     sharded_like,
     version_of,
 )
-from waypost.elastic.data_parallel.norms import norm_of, total_norm
 from waypost.elastic.data_parallel.reserve import MemoryReserve
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup, PendingCall
+from waypost.elastic.worker.norms import norm_of, total_norm
 from waypost.elastic.worker.reduction import (
     Bucket,
     Subtree,

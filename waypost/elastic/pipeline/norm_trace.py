@@ -6,8 +6,8 @@ from math import hypot
 import torch
 from torch import Tensor
 
-from waypost.elastic.pipeline.reducer import norm_of
 from waypost.elastic.protocol.plans import Pass
+from waypost.elastic.worker.norms import norm_of
 
 
 class NormTrace:

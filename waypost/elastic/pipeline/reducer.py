@@ -15,17 +15,13 @@ from waypost.elastic.protocol.plans import StageLayout
 from waypost.elastic.worker import reduction
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
+from waypost.elastic.worker.norms import norm_of
 from waypost.elastic.worker.reduction import SPARSE_REFUSED, Subtree, as_real
 from waypost.errors import StateError, UsageError
 
 _Grads = dict[ParameterRef, Tensor | None]
 _Nodes = list[list[Subtree]]  # by replica, the subtrees of microbatches that it has summed
 _Parts = list[list[Tensor]]  # for each of this replica's subtrees, its sum for each parameter
-
-
-def norm_of(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.itemsize < 4 else None)
-    return norm
 
 
 def norms_of(grads: Sequence[Tensor]) -> list[float]:

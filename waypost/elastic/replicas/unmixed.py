@@ -3,8 +3,8 @@
 import torch
 
 from waypost.checkpoint.torch_compat.tensors import local_of
-from waypost.elastic.data_parallel.norms import norm_of, total_norm
 from waypost.elastic.replicas.sharding import Sharding
+from waypost.elastic.worker.norms import norm_of, total_norm
 
 
 class UnmixedNorm:

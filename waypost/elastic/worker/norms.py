@@ -5,13 +5,11 @@ from math import hypot
 
 import torch
 
-from waypost.elastic.worker.reduction import as_real
-
 
 def norm_of(tensor: torch.Tensor) -> torch.Tensor:
     """Its norm as a tensor on the same device, added up in at least fp32."""
-    real = as_real(tensor.detach())
-    norm: torch.Tensor = torch.linalg.vector_norm(real, dtype=torch.promote_types(real.dtype, torch.float32))
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    norm: torch.Tensor = torch.linalg.vector_norm(tensor.detach(), dtype=dtype)
     return norm
 
 
