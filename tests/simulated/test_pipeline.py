@@ -318,7 +318,8 @@ def test_without_the_event_a_stage_sends_what_its_gpu_has_not_yet_computed(run):
 
         put, connections.Outbox.put, streams.wait_on_stream = connections.Outbox.put, put_and_wait, lambda marks: None
 
-    setup = Late(2)
-    assert_trained_as(trained(setup, 1), run(trainer(1, setup, stages=2), workers=2))
-    unordered = run(trainer(1, setup, stages=2), prepare=prepare, workers=2, snapshot_every=None)
+    # The guard's norm of what a stage sends is a new tensor, so it would make the simulation catch up.
+    setup, options = Late(2), {"workers": 2, "guard": False}
+    assert_trained_as(trained(setup, 1), run(trainer(1, setup, stages=2), **options))
+    unordered = run(trainer(1, setup, stages=2), prepare=prepare, snapshot_every=None, **options)
     assert events_of(unordered, "step")[0]["metrics"]["loss"] != pytest.approx(Plain(setup).backward(0), rel=1e-2)
