@@ -5,7 +5,6 @@ import os
 import random
 import signal
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -405,6 +404,8 @@ def test_all_ranks_follow_the_verdict_on_one_ranks_batch(tmp_path, options):
 
 def test_a_streams_rows_are_left_out_with_their_steps(tmp_path, caplog):
     def run(folder, rows, bad, steps):
+        import datasets  # the oldest releases are tested without it
+
         stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
         loader = waypost.DataLoader(stream.with_format("torch"), global_batch=2, shuffle=False)
         return whole(trained(folder, bad, data=lambda: loader, model=still, max_steps=steps).model)
