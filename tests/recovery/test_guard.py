@@ -187,6 +187,11 @@ def test_a_loss_that_is_meant_to_rise_is_left_to(loss):
     assert run.to(1000).applied == (*range(1000),) and not run.rollbacks
 
 
+def test_a_noisy_loss_that_diverges_early_is_rolled_back():
+    run = Run(lambda step: random.Random(step).expovariate(1), damage=lambda step: 1e5 * (step == 19)).to(100)
+    assert run.weights == 0
+
+
 def test_a_policys_sudden_divergence_is_still_rolled_back():
     run = Run(lambda step: random.Random(step).gauss(0, 0.1), damage=lambda step: 5.0 * (step == 300)).to(500)
     assert run.weights == 0 and run.missing(500) == [*range(300, 316)]

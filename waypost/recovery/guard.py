@@ -92,11 +92,12 @@ class Level(Struct, frozen=True):
     first: float
     best: float
     noise: float  # the standard deviation at that time
+    began_at_zero: bool = False  # or below it
 
     @property
     def may_drift(self) -> bool:
-        """Whether the loss began near or below zero and has never fallen, as in RL. It may then rise slowly."""
-        return self.is_loss and max(self.first, self.first - self.best) <= 2 * self.noise
+        """Whether the loss began at or below zero and has never fallen, as in RL. It may then rise slowly."""
+        return self.began_at_zero and self.first - self.best <= 2 * self.noise
 
     def margin(self, best: float) -> float:
         """How far above `best` a value must be to count as diverged."""
@@ -267,7 +268,7 @@ def _follow_level(state: GuardState, step: int, reading: Reading) -> tuple[Guard
         return state, False
     level, mean = state.level, sum(window[-PATIENCE:]) / len(window[-PATIENCE:])
     if level is None or level.is_loss != is_loss:
-        level = Level(is_loss, mean, mean, _spread(window)[1])
+        level = Level(is_loss, mean, mean, _spread(window)[1], is_loss and (min(window) < 0 or window[0] <= mean / 1000))
     elif mean < level.best or (level.may_drift and (state.odd_since is None or len(window) < WARM_UP)):
         level = replace(level, best=mean, noise=_spread(window[-2 * PATIENCE :])[1])
     state = replace(state, level=level, last_value=value)
