@@ -5,6 +5,7 @@
 
 import argparse
 import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,6 +105,7 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark guard", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     torch.set_num_threads(1)  # as on the workers, whose bits are compared with this process's
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as under Ray, or each closed store prints a C++ stack
     logging.getLogger("waypost").setLevel(logging.ERROR)
     for name in parser.parse_args(arguments).parts:
         print(f"{name}: {PARTS[name].__doc__}", flush=True)
