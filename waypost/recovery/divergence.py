@@ -165,6 +165,11 @@ def check_ending(state: GuardState, step: int) -> None:
         raise DivergenceError(f"the training has diverged at step {place.start}: no step since then has been good")
 
 
+def uncured(state: GuardState, step: int) -> Trouble:
+    """The trouble of a run that `check_ending` has refused."""
+    return Trouble(BAD_STEPS, state.place.start if state.place else 0, step)
+
+
 def states_to_hold(state: GuardState, step: int, held: Collection[int]) -> set[int]:
     """Which of the finite states must stay, at most two: one that has aged well, and the next to do so."""
     aged = max((one for one in held if one <= _calm_until(state, step) - WINDOW), default=min(held, default=None))

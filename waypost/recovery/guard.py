@@ -268,9 +268,8 @@ def _follow_level(state: GuardState, step: int, reading: Reading) -> tuple[Guard
         return state, False
     level, mean = state.level, sum(window[-PATIENCE:]) / len(window[-PATIENCE:])
     if level is None or level.is_loss != is_loss:
-        level = Level(
-            is_loss, mean, mean, _spread(window)[1], is_loss and (min(window) < 0 or window[0] <= mean / 1000)
-        )
+        began_at_zero = is_loss and (min(window) < 0 or window[0] <= mean / 1000)
+        level = Level(is_loss, mean, mean, _spread(window)[1], began_at_zero)
     elif mean < level.best or (level.may_drift and (state.odd_since is None or len(window) < WARM_UP)):
         level = replace(level, best=mean, noise=_spread(window[-2 * PATIENCE :])[1])
     state = replace(state, level=level, last_value=value)

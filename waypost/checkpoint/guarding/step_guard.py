@@ -254,8 +254,7 @@ class StepGuard:
         try:
             divergence.check_ending(self.state, self._boundary)
         except DivergenceError as error:
-            start = self.state.place.start if self.state.place else 0
-            self._trouble, self._last_error = Trouble(divergence.BAD_STEPS, start, self._boundary), error
+            self._trouble, self._last_error = divergence.uncured(self.state, self._boundary), error
             return True
         self.release()
         return False

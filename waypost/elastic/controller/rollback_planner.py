@@ -11,7 +11,7 @@ from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.rollbacks import after_restore, next_step
 from waypost.errors import DivergenceError
 from waypost.recovery import divergence
-from waypost.recovery.divergence import BAD_STEPS, NON_FINITE_STATE, GuardRollback, Trouble
+from waypost.recovery.divergence import NON_FINITE_STATE, GuardRollback, Trouble
 from waypost.recovery.guard import ROLLBACK, GuardState, noted
 
 _RETRY_SECONDS = 2.0
@@ -137,11 +137,10 @@ class RollbackPlanner:
         if self._last_good is not None:
             state.give_up(self._last_good[1])
         elif self.is_on and state.failure is None:
-            start = history.place.start if history.place else 0
             try:
                 divergence.check_ending(history, state.step)
             except DivergenceError as error:
-                self._trouble, self._uncured = Trouble(BAD_STEPS, start, state.step), str(error)
+                self._trouble, self._uncured = divergence.uncured(history, state.step), str(error)
 
     def _retracing(self, to: int, history: GuardState, message: str) -> GuardRollback:
         """A plan that leaves out no more than `history` does."""
