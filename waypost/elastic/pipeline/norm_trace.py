@@ -24,7 +24,7 @@ class NormTrace:
         return self.of(t.amax().clamp(min=0) for t in tensors if t.is_floating_point() and t.itemsize > 1 and t.numel())
 
     def of(self, tensors: Iterable[Tensor | None]) -> list[Tensor]:
-        return [norm_of(t.detach()) for t in tensors if t is not None and t.itemsize > 1] if self._is_on else []
+        return [norm_of(t) for t in tensors if t is not None and t.itemsize > 1] if self._is_on else []
 
     def note(self, microbatch: int, position: int, layer: int, sent: list[Tensor]) -> None:
         if self._is_on:

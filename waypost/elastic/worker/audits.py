@@ -19,6 +19,7 @@ from waypost.checkpoint.torch_compat.quantised import plain_tensors
 from waypost.checkpoint.torch_compat.tensors import local_of
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.norms import norm_of
 from waypost.elastic.worker.tracked import TrackedState, hash_of
 from waypost.recovery import audits
 
@@ -54,8 +55,7 @@ class Fingerprint:
     def _add_norms(self, number: int, tensor: Tensor) -> None:
         for plain in plain_tensors(local_of(tensor.detach())):
             if plain.itemsize > 1 and (plain.is_floating_point() or plain.is_complex()):
-                dtype = torch.float32 if plain.itemsize < 4 else None
-                self._norms.append((number, torch.linalg.vector_norm(plain.to_dense(), dtype=dtype)))
+                self._norms.append((number, norm_of(plain.to_dense())))
 
 
 def describe_modules(parts: Sequence[nn.Module]) -> tuple[str, str]:
